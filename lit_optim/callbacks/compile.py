@@ -1,0 +1,179 @@
+"""`torch.compile` as a callback."""
+
+import functools
+import types
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from lightning.pytorch import LightningModule, Trainer
+from torch import nn
+from torchmetrics import Metric
+
+from lit_optim.callbacks.base import Callback, log_metrics, say
+from lit_optim.errors import InputError, require
+
+# With static shapes each new shape is a graph. torch stops compiling after 8 by default.
+STATIC_GRAPH_LIMIT = 64
+
+
+class Compile(Callback):
+    """Compiles the model for training. Its classes and checkpoint keys stay as they are.
+
+    Evaluation runs uncompiled, so it causes no recompilation. If the machine has no working
+    compiler, one line says so and training goes on without.
+
+    Under `compile/`, whenever something has compiled: `seconds`, `graphs` and `recompilations`
+    (graphs added after the first compiled batch).
+
+    Args:
+        modules: Names of the submodules to compile. By default, the LightningModule's `forward`
+            and each child that has parameters. Naming a block that is called many times compiles
+            far sooner than naming the whole.
+        devices: Compile only on these kinds of device, such as `["cuda"]`. By default, on any.
+        start_step: Run uncompiled until this optimizer step, to see a first rate without a wait.
+        mode: As in `torch.compile`.
+        dynamic: As in `torch.compile`.
+        fullgraph: As in `torch.compile`.
+        backend: As in `torch.compile`.
+    """
+
+    def __init__(
+        self,
+        modules: list[str] | None = None,
+        devices: list[str] | None = None,
+        start_step: int = 0,
+        mode: str | None = None,
+        dynamic: bool | None = None,
+        fullgraph: bool = False,
+        backend: str = "inductor",
+    ) -> None:
+        modes = ["default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs"]
+        require(mode in (None, *modes), f"Compile: mode must be one of {modes}, not {mode!r}.")
+        for kind in devices or []:
+            kinds = ["cpu", "cuda", "mps", "xpu"]
+            require(kind in kinds, f"Compile: devices must be among {kinds}, not {kind!r}.")
+        self.modules = modules
+        self.devices = devices
+        self.start_step = start_step
+        self.options = {
+            "mode": mode,
+            "dynamic": dynamic,
+            "fullgraph": fullgraph,
+            "backend": backend,
+        }
+        self.seconds, self.graphs, self.recompilations = 0.0, 0, 0
+        self._targets: list[nn.Module] = []
+        self._originals: list[tuple[nn.Module, str, Any]] = []
+
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self.seconds, self.graphs, self.recompilations = 0.0, 0, 0
+        wanted = self.devices is None or trainer.strategy.root_device.type in self.devices
+        self._targets = list(self._find_targets(pl_module)) if wanted else []
+
+    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
+        if self._targets and trainer.global_step >= self.start_step:
+            say(trainer, "Compile: compiling. The next step can take a minute or more.")
+            self._patch(pl_module, "log", torch.compiler.disable(pl_module.log))
+            self._patch(pl_module, "log_dict", torch.compiler.disable(pl_module.log_dict))
+            for module in self._targets:
+                self._patch(module, "forward", self._compiled(trainer, module))
+            self._targets = []
+            self._checked = False
+        if self._originals:
+            self._before = _compiled_so_far()
+
+    def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
+        if not self._originals:
+            return
+        graphs, seconds = (a - b for a, b in zip(_compiled_so_far(), self._before, strict=True))
+        if graphs:
+            self.recompilations += int(graphs) if self.graphs else 0
+            self.graphs += int(graphs)
+            self.seconds += seconds
+            say(trainer, f"Compile: {graphs} new graphs in {seconds:.0f} s.")
+            keys = ("seconds", "graphs", "recompilations")
+            log_metrics(trainer, {f"compile/{key}": getattr(self, key) for key in keys})
+        elif not self._checked:
+            say(trainer, "Compile: no new graph. The step reuses earlier ones, or calls no target.")
+        self._checked = True
+
+    def on_train_end(self, *_: Any) -> None:
+        self._restore()
+
+    def on_exception(self, *_: Any) -> None:
+        self._restore()
+
+    def _find_targets(self, pl_module: LightningModule) -> Iterator[nn.Module]:
+        if self.modules is None:
+            yield pl_module
+            yield from _callable_children(pl_module)
+        for name in self.modules or []:
+            try:
+                yield pl_module.get_submodule(name)
+            except AttributeError as error:
+                children = [child for child, _ in pl_module.named_children()]
+                raise InputError(
+                    f"Compile: the model has no submodule {name!r}. Its children are {children}."
+                ) from error
+
+    def _compiled(self, trainer: Trainer, module: nn.Module) -> Callable[..., Any]:
+        eager = module.forward
+        compiled = torch.compile(_own_frame(eager), **self.options)  # type: ignore[call-overload]
+        if self.options["dynamic"] is False:
+            compiled = torch._dynamo.config.patch(recompile_limit=STATIC_GRAPH_LIMIT)(compiled)
+
+        @functools.wraps(eager)
+        def forward(*args: Any, **kwargs: Any) -> Any:
+            if torch.compiler.is_compiling() or not trainer.training:
+                return eager(*args, **kwargs)
+            try:
+                return compiled(*args, **kwargs)
+            except torch._dynamo.exc.BackendCompilerFailed as error:
+                cause = str(error.inner_exception).strip().partition("\n")[0]
+                say(trainer, f"Compile: training uncompiled, because compilation failed: {cause}")
+                self._restore()
+                return eager(*args, **kwargs)
+
+        return forward
+
+    def _patch(self, module: nn.Module, name: str, replacement: Any) -> None:
+        self._originals.append((module, name, vars(module).get(name)))
+        setattr(module, name, replacement)
+
+    def _restore(self) -> None:
+        while self._originals:
+            module, name, original = self._originals.pop()
+            delattr(module, name)
+            if original is not None:
+                setattr(module, name, original)
+
+
+def _callable_children(module: nn.Module) -> Iterator[nn.Module]:
+    for child in module.children():
+        if isinstance(child, nn.ModuleList | nn.ModuleDict):
+            yield from _callable_children(child)
+        elif not isinstance(child, Metric) and next(child.parameters(), None) is not None:
+            yield child
+
+
+def _own_frame(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Wrap `function` in a code object of its own.
+
+    The compiler skips frames from `torch.nn`, such as a bare Sequential's, and it keeps its graphs
+    and their limit per code object.
+    """
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return function(*args, **kwargs)
+
+    return types.FunctionType(call.__code__.replace(), call.__globals__, closure=call.__closure__)
+
+
+def _compiled_so_far() -> tuple[int, float]:
+    """Graphs and seconds, over the whole process."""
+    from torch._dynamo.utils import counters, cumulative_time_spent_ns
+
+    phases = ("entire_frame_compile", "entire_backward_compile")
+    seconds = sum(cumulative_time_spent_ns.get(phase, 0) for phase in phases) / 1e9
+    return counters["stats"]["unique_graphs"], seconds

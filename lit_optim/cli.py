@@ -1,0 +1,81 @@
+"""The command line: LightningCLI, with recipes by name and errors without a traceback."""
+
+import logging
+import sys
+import warnings
+from typing import Any, NoReturn
+
+from lightning.fabric.utilities.exceptions import MisconfigurationException
+from lightning.pytorch import Trainer
+from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
+
+from lit_optim.errors import InputError, require
+from lit_optim.hardware.memory import keep_freed_memory
+from lit_optim.runs.arguments import complete
+from lit_optim.runs.record import RunRecord
+from lit_optim.runs.trainer_defaults import trainer_overrides
+
+
+class Parser(LightningArgumentParser):
+    def error(self, message: str, ex: Exception | None = None) -> NoReturn:
+        raise InputError(message) from ex
+
+
+class CLI(LightningCLI):
+    def __init__(self, args: list[str]) -> None:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "LightningCLI's args parameter")
+            warnings.filterwarnings("ignore", ".*LeafSpec")
+            super().__init__(
+                args=complete(args),
+                parser_class=Parser,
+                parser_kwargs={"prog": "lit-optim", "description": "Fast Lightning training."},
+                save_config_callback=RunRecord,
+                save_config_kwargs={"overwrite": True},
+                seed_everything_default=0,
+                auto_configure_optimizers=False,
+            )
+
+    def _prepare_subcommand_parser(self, klass: Any, subcommand: str, **kwargs: Any) -> Any:
+        parser = super()._prepare_subcommand_parser(klass, subcommand, **kwargs)
+        parser.set_defaults(weights_only=True)
+        if subcommand == "predict":
+            parser.set_defaults(return_predictions=False)
+            parser.add_argument(
+                "--output", type=str | None, help="The file to write. Default: in the run's folder."
+            )
+        return parser
+
+    def _parse_ckpt_path(self) -> None:
+        """`complete` has done this already, in a way that lets explicit flags win."""
+
+    def instantiate_classes(self) -> None:
+        try:
+            super().instantiate_classes()
+        except ValueError as error:
+            raise InputError(str(error)) from error
+
+    def instantiate_trainer(self, **kwargs: Any) -> Trainer:
+        config, command = self._get(self.config_init, "trainer"), str(self.subcommand)
+        overrides = trainer_overrides(dict(config), command, self._get(self.config, "ckpt_path"))
+        if command == "predict":
+            output = self._get(self.config, "output")
+            if hasattr(self.model, "prediction_writer"):
+                overrides["callbacks"].append(self.model.prediction_writer(output))  # type: ignore[operator]
+            else:
+                require(output is None, "--output needs a model with a `prediction_writer` method.")
+        return super().instantiate_trainer(**overrides, **kwargs)
+
+
+def main(args: list[str] | None = None) -> None:
+    keep_freed_memory()
+    logging.getLogger("lightning.pytorch.utilities.rank_zero").addFilter(_not_an_advertisement)
+    try:
+        CLI((sys.argv[1:] if args is None else args) or ["--help"])
+    except (InputError, MisconfigurationException, OSError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        raise SystemExit(2) from None
+
+
+def _not_an_advertisement(record: logging.LogRecord) -> bool:
+    return "Tip: For seamless" not in record.getMessage()

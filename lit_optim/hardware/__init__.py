@@ -1,0 +1,1 @@
+"""Clocks, memory, sensors and kernels: the only code that asks which device this is."""

@@ -1,0 +1,83 @@
+"""What a device can do, and how fast."""
+
+import functools
+import time
+
+import torch
+
+
+def is_cpu(device: torch.device) -> bool:
+    return device.type == "cpu"
+
+
+def can_pin_for(device: torch.device) -> bool:
+    return device.type == "cuda"
+
+
+def synchronize(device: torch.device) -> None:
+    if not is_cpu(device):
+        torch.accelerator.synchronize(device)
+
+
+def clock(device: torch.device) -> float:
+    """Seconds, read once the device has finished its queued work."""
+    synchronize(device)
+    return time.perf_counter()
+
+
+def default_device() -> torch.device:
+    return torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
+
+
+@functools.cache
+def has_fast_bfloat16(device: torch.device) -> bool:
+    """Whether bfloat16 matmuls run in hardware. Emulated ones are slower than float32."""
+    if device.type == "cuda":
+        return torch.cuda.get_device_capability(device)[0] >= 8
+    if is_cpu(device):
+        features = torch.cpu.get_capabilities()
+        return any(features.get(name) for name in ("avx512_bf16", "amx_bf16", "bf16"))
+    return False
+
+
+def usable_precision(precision: str, device: torch.device) -> str:
+    """The nearest of Lightning's precision settings that the device runs in hardware."""
+    if precision in ("bf16-mixed", "bf16") and not has_fast_bfloat16(device):
+        return "16-mixed" if device.type == "cuda" else "32-true"
+    if precision in ("16-mixed", "16") and is_cpu(device):
+        return usable_precision("bf16-mixed", device)
+    return precision
+
+
+def compute_dtype(precision: str) -> torch.dtype:
+    """The type in which matmuls run under one of Lightning's precision settings."""
+    types = {"16": torch.float16, "32": torch.float32, "64": torch.float64}
+    return types.get(precision.partition("-")[0], torch.bfloat16)
+
+
+@functools.cache
+def peak_flops(device: torch.device, dtype: torch.dtype, seconds: float = 0.1) -> float:
+    """The best FLOP/s of square matmuls over a short measurement, so no table goes stale."""
+    size = 768 if is_cpu(device) else 4096
+    matrix = torch.randn(size, size, generator=torch.Generator()).to(device, dtype)
+    product = torch.empty_like(matrix)
+    times: list[float] = []
+    while len(times) < 3 or sum(times[1:]) < seconds:
+        start = clock(device)
+        for _ in range(4):
+            torch.mm(matrix, matrix, out=product)
+        times.append(clock(device) - start)
+    return 4 * 2 * size**3 / min(times)
+
+
+def get_random_state(device: torch.device) -> list[torch.Tensor]:
+    states = [torch.get_rng_state()]
+    if not is_cpu(device):
+        states.append(torch.get_device_module(device).get_rng_state(device))
+    return states
+
+
+def set_random_state(device: torch.device, states: list[torch.Tensor]) -> None:
+    torch.set_rng_state(states[0])
+    if len(states) > 1 and not is_cpu(device):
+        torch.get_device_module(device).set_rng_state(states[1], device)

@@ -1,0 +1,45 @@
+"""Operations whose fastest form depends on the device."""
+
+import math
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+# Up to this many keys, plain matmuls beat the CPU's fused attention, whose backward pass is slow.
+SHORT_ATTENTION_KEYS = 256
+
+
+def attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None = None) -> Tensor:
+    """Scaled dot-product attention over `(batch, heads, length, dim)`; `mask` is True to attend."""
+    if query.device.type != "cpu" or key.shape[-2] > SHORT_ATTENTION_KEYS:
+        return F.scaled_dot_product_attention(query, key, value, attn_mask=mask)
+    scores = (query @ key.mT).float() * query.shape[-1] ** -0.5
+    if mask is not None:
+        scores = scores.masked_fill(~mask, -math.inf)
+    return scores.softmax(-1).to(value.dtype) @ value
+
+
+@torch.library.custom_op("lit_optim::random_int16", mutates_args=())
+def _random_int16(seed: Tensor, count: int) -> Tensor:
+    words = np.random.SFC64(int(seed)).random_raw(-(-count // 4))
+    return torch.from_numpy(words.view(np.int16)[:count])
+
+
+@_random_int16.register_fake
+def _(seed: Tensor, count: int) -> Tensor:
+    return seed.new_empty(count, dtype=torch.int16)
+
+
+def dropout(x: Tensor, p: float) -> Tensor:
+    """Dropout. On a CPU each 64-bit draw decides four elements, where torch draws for each.
+
+    The draws are seeded from torch's global generator, so seeding and resuming work as usual.
+    """
+    if p == 0:
+        return x
+    if x.device.type != "cpu":
+        return F.dropout(x, p)
+    noise = _random_int16(torch.randint(2**62, ()), x.numel()).view(x.shape)
+    return x * (noise >= round(p * 2**16) - 2**15) * (1 / (1 - p))

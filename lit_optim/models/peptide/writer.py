@@ -1,0 +1,53 @@
+"""Predictions as a TSV file."""
+
+import csv
+from pathlib import Path
+from typing import Any
+
+from lightning.pytorch import LightningModule, Trainer
+
+from lit_optim.callbacks.base import Callback, gather, say
+from lit_optim.errors import require
+
+COLUMNS = ("index", "peptide", "score", "mass_error_ppm")
+
+
+class PredictionWriter(Callback):
+    """Writes every rank's predictions in input order. `path` is replaced only once it is whole."""
+
+    def __init__(self, path: str | None = None) -> None:
+        self.path = path
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        self._path = Path(self.path or f"{trainer.log_dir}/predictions.tsv").expanduser()
+        require(not self._path.is_dir(), f"The output {self._path} is a folder; name a file.")
+        require(
+            self._path.suffix.lower() not in (".mgf", ".ckpt", ".yaml"),
+            f"The output is a TSV file, so it must not be written to {self._path}.",
+        )
+        self._partial = self._path.with_name(f"{self._path.name}.partial")
+
+    def on_predict_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if trainer.is_global_zero:
+            self._path.parent.mkdir(parents=True, exist_ok=True)
+            self._write([COLUMNS], "w")
+
+    def on_predict_batch_end(
+        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, *_: Any, **__: Any
+    ) -> None:
+        rows = [
+            (index, peptide, f"{score:.6g}", f"{error:.2f}")
+            for part in gather(trainer, outputs)
+            for index, peptide, score, error in part
+        ]
+        if trainer.is_global_zero:
+            self._write(rows, "a")
+
+    def on_predict_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if trainer.is_global_zero:
+            self._partial.replace(self._path)
+        say(trainer, f"Predictions: {self._path}")
+
+    def _write(self, rows: list[Any], mode: str) -> None:
+        with self._partial.open(mode, newline="", encoding="utf-8") as file:
+            csv.writer(file, delimiter="\t", lineterminator="\n").writerows(rows)

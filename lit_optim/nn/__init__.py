@@ -1,0 +1,1 @@
+"""Layers that are not particular to one model."""

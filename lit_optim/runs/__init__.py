@@ -1,0 +1,1 @@
+"""What the command line adds to LightningCLI: recipes, settings from checkpoints, reports."""

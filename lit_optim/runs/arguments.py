@@ -1,0 +1,76 @@
+"""Completing a command's arguments from shipped recipes and from its checkpoint."""
+
+import argparse
+import json
+from pathlib import Path
+from typing import Any
+
+import lit_optim
+from lit_optim.errors import require
+from lit_optim.training import checkpoints
+
+HYPERPARAMETER_KEYS = {"model": "hyper_parameters", "data": "datamodule_hyper_parameters"}
+
+
+def recipes() -> dict[str, Path]:
+    """The shipped recipes: inside the package in a wheel, and beside it in a clone."""
+    package = Path(lit_optim.__file__).parent
+    folder = package / "configs" if (package / "configs").is_dir() else package.parent / "configs"
+    return {path.stem: path for path in sorted(folder.glob("*.yaml"))}
+
+
+def find_config(value: str) -> str:
+    """`value` itself if it is a file, a URL or inline YAML; otherwise the recipe of that name."""
+    if ":" in value or Path(value).expanduser().exists():
+        return value
+    name = value.removesuffix(".yaml")
+    require(
+        name in recipes(),
+        f"There is no file or recipe {value}. The recipes are: {', '.join(recipes())}.",
+    )
+    return str(recipes()[name])
+
+
+def complete(args: list[str]) -> list[str]:
+    """Resolve recipe names, and put a checkpoint's settings first so that the user's own win."""
+    finder = argparse.ArgumentParser(add_help=False, allow_abbrev=False, prog="lit-optim")
+    finder.add_argument("-c", "--config", action="append", default=[])
+    finder.add_argument("--ckpt_path")
+    found, _ = finder.parse_known_args(args[1:])
+
+    args = list(args)
+    for place, argument in enumerate(args):
+        if place and args[place - 1] in ("-c", "--config"):
+            args[place] = find_config(argument)
+        elif argument.startswith("--config="):
+            args[place] = f"--config={find_config(argument.removeprefix('--config='))}"
+    if found.ckpt_path in (None, "null"):
+        return args
+
+    settings = stored_settings(checkpoints.load(found.ckpt_path))
+    first = [f"--config={json.dumps(settings)}"] if settings else []
+    if args[0] == "fit" and not found.config:
+        config = run_folder(found.ckpt_path) / "config.yaml"
+        require(config.is_file(), f"To resume, pass the run's --config too: {config} is missing.")
+        first.append(f"--config={config}")
+    return [args[0], *first, *args[1:]]
+
+
+def run_folder(ckpt_path: str) -> Path:
+    return Path(ckpt_path).expanduser().resolve().parent.parent
+
+
+def stored_settings(checkpoint: dict[str, Any]) -> dict[str, Any]:
+    """The model and data settings of a checkpoint, if they name this package's classes alone.
+
+    Any other class would have the checkpoint choose code to import.
+    """
+    if checkpoints.KEY not in checkpoint:
+        return {}
+    settings = {}
+    for section, class_path in checkpoints.read_stamp(checkpoint)["classes"].items():
+        stored = checkpoint.get(HYPERPARAMETER_KEYS[section], {})
+        init_args = {key: value for key, value in stored.items() if not key.startswith("_")}
+        if class_path.startswith("lit_optim.models.") and "class_path" not in repr(init_args):
+            settings[section] = {"class_path": class_path, "init_args": init_args}
+    return settings

@@ -1,0 +1,1 @@
+"""What every model shares: optimizers, schedules, resumable loading and checkpoints."""

@@ -1,0 +1,105 @@
+"""Optimizers and schedules."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from lit_optim.hardware.device import has_fast_bfloat16
+
+
+class CompositeOptimizer(Optimizer):
+    """Several optimizers as one, so that the Trainer keeps accumulation and clipping.
+
+    The parts share this object's parameter groups and state, so schedulers and checkpoints see an
+    ordinary optimizer.
+    """
+
+    def __init__(self, parts: Sequence[Optimizer]) -> None:
+        self.parts = list(parts)
+        super().__init__([group for part in parts for group in part.param_groups], {})
+        self._share()
+
+    def _share(self) -> None:
+        groups = iter(self.param_groups)
+        for part in self.parts:
+            part.param_groups = [next(groups) for _ in part.param_groups]
+            part.state = self.state
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        super().load_state_dict(state_dict)
+        self._share()
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        with torch.enable_grad():
+            loss = closure() if closure else None
+        for part in self.parts:
+            part.step()
+        return loss
+
+
+class Muon(torch.optim.Muon):
+    """`torch.optim.Muon`, with all matrices of one shape orthogonalised in one batch.
+
+    It works in float32 where bfloat16 would be emulated.
+    """
+
+    @torch.no_grad()
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        with torch.enable_grad():
+            loss = closure() if closure else None
+        for group in self.param_groups:
+            by_shape = defaultdict(list)
+            for parameter in group["params"]:
+                if parameter.grad is not None:
+                    by_shape[parameter.shape].append(parameter)
+            for parameters in by_shape.values():
+                self._update(parameters, group)
+        return loss
+
+    def _update(self, parameters: list[Any], group: dict[str, Any]) -> None:
+        for parameter in parameters:
+            if not self.state[parameter]:
+                self.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
+        gradients = [parameter.grad for parameter in parameters]
+        momenta = [self.state[parameter]["momentum_buffer"] for parameter in parameters]
+        torch._foreach_lerp_(momenta, gradients, 1 - group["momentum"])
+        direction = torch.stack(momenta)
+        if group["nesterov"]:
+            direction = torch.stack(gradients).lerp_(direction, group["momentum"])
+        update = _orthogonalize(direction, group).to(
+            direction.dtype, memory_format=torch.contiguous_format
+        )
+
+        rows, columns = parameters[0].shape
+        if group["adjust_lr_fn"] == "match_rms_adamw":
+            scale = 0.2 * math.sqrt(max(rows, columns))
+        else:
+            scale = math.sqrt(max(1, rows / columns))
+        torch._foreach_mul_(parameters, 1 - group["lr"] * group["weight_decay"])
+        torch._foreach_add_(parameters, update.unbind(), alpha=-group["lr"] * scale)
+
+
+def _orthogonalize(matrices: Tensor, group: dict[str, Any]) -> Tensor:
+    """Newton-Schulz iteration on `(count, rows, columns)`."""
+    if matrices.shape[1] > matrices.shape[2]:
+        return _orthogonalize(matrices.mT, group).mT
+    x = matrices / matrices.norm(dim=(1, 2), keepdim=True).clamp(min=group["eps"])
+    x = x.to(torch.bfloat16 if has_fast_bfloat16(x.device) else torch.float32).contiguous()
+    a, b, c = group["ns_coefficients"]
+    for _ in range(group["ns_steps"]):
+        gram = x @ x.mT
+        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
+    return x
+
+
+def warmup_cosine(step: int, warmup_steps: int, total_steps: float, floor: float = 0.01) -> float:
+    """The learning rate's factor: a linear rise, then a cosine from 1 down to `floor`."""
+    if step < warmup_steps:
+        return (step + 1) / warmup_steps
+    progress = min(1.0, (step - warmup_steps) / max(1, total_steps - warmup_steps))
+    return floor + (1 - floor) * (1 + math.cos(math.pi * progress)) / 2
