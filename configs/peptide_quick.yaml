@@ -3,28 +3,28 @@ seed_everything: 0
 model:
   class_path: lit_optim.models.peptide.PeptideSequencer
   init_args:
-    width: 96
-    hidden: 192
-    encoder_layers: 1
-    core_layers: 2
+    width: 64
+    hidden: 128
+    encoder_layers: 2
+    core_layers: 1
     supervision_steps: 2
     latent_steps: 1
     dropout: 0.0
     mass_gaps: true
     optimizer: muon
-    learning_rate: 4.0e-3
+    learning_rate: 8.0e-3
     warmup_steps: 50
 data:
   class_path: lit_optim.models.peptide.PeptideData
   init_args:
     batch_size: 64
     curriculum:
-      - {steps: 1000, min_length: 7, max_length: 10}
+      - {steps: 1200, min_length: 7, max_length: 10}
 trainer:
   precision: bf16-mixed
-  max_steps: 1000
+  max_steps: 1200
   gradient_clip_val: 1.0
-  log_every_n_steps: 20
+  log_every_n_steps: 25
   val_check_interval: 200
   check_val_every_n_epoch: null
   num_sanity_val_steps: 0

@@ -8,17 +8,18 @@ from typing import Any, NoReturn
 from lightning.fabric.utilities.exceptions import MisconfigurationException
 from lightning.pytorch import Trainer
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
+from lightning_utilities.core import rank_zero
 
 from lit_optim.errors import InputError, require
 from lit_optim.hardware.memory import keep_freed_memory
-from lit_optim.runs.arguments import complete
+from lit_optim.runs.arguments import complete, root_cause
 from lit_optim.runs.record import RunRecord
 from lit_optim.runs.trainer_defaults import trainer_overrides
 
 
 class Parser(LightningArgumentParser):
     def error(self, message: str, ex: Exception | None = None) -> NoReturn:
-        raise InputError(message) from ex
+        raise InputError(root_cause(message)) from ex
 
 
 class CLI(LightningCLI):
@@ -26,6 +27,9 @@ class CLI(LightningCLI):
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "LightningCLI's args parameter")
             warnings.filterwarnings("ignore", ".*LeafSpec")
+            warnings.filterwarnings("ignore", ".*not supported by the model summary")
+            if args[0] != "fit":  # evaluation needs none of the run's callbacks
+                warnings.filterwarnings("ignore", "Be aware that when using `ckpt_path`")
             super().__init__(
                 args=complete(args),
                 parser_class=Parser,
@@ -61,7 +65,7 @@ class CLI(LightningCLI):
         if command == "predict":
             output = self._get(self.config, "output")
             if hasattr(self.model, "prediction_writer"):
-                overrides["callbacks"].append(self.model.prediction_writer(output))  # type: ignore[operator]
+                overrides["callbacks"].append(self.model.prediction_writer(output))
             else:
                 require(output is None, "--output needs a model with a `prediction_writer` method.")
         return super().instantiate_trainer(**overrides, **kwargs)
@@ -69,7 +73,7 @@ class CLI(LightningCLI):
 
 def main(args: list[str] | None = None) -> None:
     keep_freed_memory()
-    logging.getLogger("lightning.pytorch.utilities.rank_zero").addFilter(_not_an_advertisement)
+    rank_zero.log.addFilter(_not_an_advertisement)
     try:
         CLI((sys.argv[1:] if args is None else args) or ["--help"])
     except (InputError, MisconfigurationException, OSError) as error:

@@ -23,7 +23,7 @@ def log_step(trainer: Trainer) -> int:
 
 
 def is_log_step(trainer: Trainer) -> bool:
-    every = trainer.log_every_n_steps
+    every = trainer.log_every_n_steps  # type: ignore[attr-defined]
     return every > 0 and (log_step(trainer) + 1) % every == 0 and not accumulating(trainer)
 
 

@@ -56,7 +56,7 @@ class Compile(Callback):
         self.modules = modules
         self.devices = devices
         self.start_step = start_step
-        self.options = {
+        self.options: dict[str, Any] = {
             "mode": mode,
             "dynamic": dynamic,
             "fullgraph": fullgraph,
@@ -119,7 +119,7 @@ class Compile(Callback):
 
     def _compiled(self, trainer: Trainer, module: nn.Module) -> Callable[..., Any]:
         eager = module.forward
-        compiled = torch.compile(_own_frame(eager), **self.options)  # type: ignore[call-overload]
+        compiled = torch.compile(_own_frame(eager), **self.options)
         if self.options["dynamic"] is False:
             compiled = torch._dynamo.config.patch(recompile_limit=STATIC_GRAPH_LIMIT)(compiled)
 

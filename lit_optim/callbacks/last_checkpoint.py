@@ -41,6 +41,7 @@ class LastCheckpoint(Checkpoint):
             self._random_states: list[dict[str, Any]] = []
             self._saved_batches: int | None = None
             self._signal = 0
+            self._due = False
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if trainer.global_rank < len(self._random_states):
@@ -57,12 +58,19 @@ class LastCheckpoint(Checkpoint):
         previous, self._step = self._step, trainer.global_step
         every = self.every_n_steps
         counted = every is not None and self._step // every > previous // every
-        self._save_if(trainer, counted or self._saved_batches is None)
+        self._due |= counted or self._saved_batches is None
+        if not trainer.is_last_batch:
+            self._save_if_due(trainer)
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         fitting = trainer.state.fn == "fit" and not trainer.sanity_checking
-        if fitting and not internals.accumulating(trainer):
-            self._save_if(trainer, True)
+        self._due |= fitting
+        if fitting and not internals.accumulating(trainer) and not trainer.is_last_batch:
+            self._save_if_due(trainer)
+
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        # Resumed from an epoch's last batch, Lightning miscounts epochs. From here it does not.
+        self._save_if_due(trainer)
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._saved_batches != internals.batches_done(trainer):
@@ -91,21 +99,22 @@ class LastCheckpoint(Checkpoint):
         while self._handlers:
             signal.signal(*self._handlers.popitem())
 
-    def _save_if(self, trainer: Trainer, due: bool) -> None:
+    def _save_if_due(self, trainer: Trainer) -> None:
         stale = self.every_sec is not None and time.monotonic() > self._saved_time + self.every_sec
         stop = self._signal
         if trainer.world_size > 1:  # clocks and signals differ between ranks
             flags = torch.tensor([stale, stop], device=trainer.strategy.root_device)
             stale, stop = trainer.strategy.reduce(flags, reduce_op="max").tolist()
-        if due or stale or stop:
+        if self._due or stale or stop:
             self._save(trainer)
         if stop:
             say(trainer, f"Stopped at step {trainer.global_step}, saved to {self.path}")
             raise SystemExit(128 + stop)
 
     def _save(self, trainer: Trainer) -> None:
-        if not trainer.fast_dev_run:
+        if not trainer.fast_dev_run:  # type: ignore[attr-defined]
             save_atomically(trainer, self.path)
+        self._due = False
         self._saved_batches = internals.batches_done(trainer)
         self._saved_time = time.monotonic()
 

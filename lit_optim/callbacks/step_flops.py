@@ -18,7 +18,7 @@ class StepFlops:
         self.uncounted: set[str] = set()
         self.counter: FlopCounter | None = None
         self._hooks: list[Any] = []
-        self._elements = 0
+        self._elements = 1
         self._bucket = 0
 
     def begin(self, elements: int, optimizers: Sequence[Optimizer]) -> None:

@@ -165,7 +165,7 @@ class ThroughputLogger(Callback):
         self._timed_sec += seconds
         self._samples_per_batch = samples / (self._batches - batches)
 
-        metrics = {}
+        metrics: dict[str, float] = {}
         if samples:
             metrics |= {"samples_per_sec": samples / seconds, "samples": self.totals["samples"]}
         else:

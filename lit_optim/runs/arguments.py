@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import re
 from pathlib import Path
 from typing import Any
 
@@ -74,3 +75,10 @@ def stored_settings(checkpoint: dict[str, Any]) -> dict[str, Any]:
         if class_path.startswith("lit_optim.models.") and "class_path" not in repr(init_args):
             settings[section] = {"class_path": class_path, "init_args": init_args}
     return settings
+
+
+def root_cause(message: str) -> str:
+    """A parser's error without its account of every other type that it tried."""
+    noise = re.compile(r"Does not validate against|Subtypes:|Errors:|Given value|.*NoneType'>")
+    lines = (line.strip().removeprefix("- ") for line in message.splitlines())
+    return "\n  ".join(line for line in lines if line and not noise.match(line)) or message

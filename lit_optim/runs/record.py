@@ -42,7 +42,7 @@ class RunRecord(SaveConfigCallback):
         for callback in trainer.callbacks:  # type: ignore[attr-defined]
             if isinstance(callback, ThroughputLogger) and callback.samples_per_sec:
                 lines["throughput"] = f"{callback.samples_per_sec:,.1f} samples/s"
-            elif isinstance(callback, LastCheckpoint) and not trainer.fast_dev_run:
+            elif isinstance(callback, LastCheckpoint) and Path(callback.path).is_file():
                 lines["checkpoint"] = callback.path
         for writer in tensorboards(trainer):
             lines["review"] = (

@@ -24,8 +24,8 @@ def allowed_tokens(table: ResidueTable, slots: int) -> Tensor:
     allowed = (own & ~terminal).repeat(slots - 1, 1)
     allowed[:, :SPECIAL_TOKENS] = False
     allowed[0] |= terminal
-    allowed[1:, EOS] = True
-    allowed[-1, EOS + 1 :] = False
+    allowed[2:, EOS] = True  # so that a terminal group is never all there is
+    allowed[-1] = torch.arange(len(table)) == EOS
     return allowed
 
 

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lit_optim.models.peptide.gaps import FAR_DA, distance_to_nearest
+from lit_optim.models.peptide.gaps import FAR_DA, nearest
 from lit_optim.models.peptide.residues import PAD, UNK
 from lit_optim.models.peptide.simulator import fragment_masses
 from lit_optim.models.peptide.spectra import Spectra
@@ -36,5 +36,5 @@ def spectrum_loss(logits: Tensor, targets: Tensor, spectra: Spectra, masses: Ten
     expected = (logits[:, 1:].softmax(-1) * masses).sum(-1) * is_residue
     ions = torch.cat([series[:, :-1] for series in fragment_masses(expected)], 1)
     is_bond = is_residue[:, 1:].repeat(1, 2)
-    distance = distance_to_nearest(ions, spectra.mz.where(spectra.mask, FAR_DA))
+    distance, _ = nearest(ions, spectra.mz.where(spectra.mask, FAR_DA))
     return (distance.log1p() * is_bond).sum() / is_bond.sum().clamp(min=1)

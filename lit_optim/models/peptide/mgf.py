@@ -33,7 +33,7 @@ class _Lines:
 
     def _tidy(self, file: TextIO) -> Iterator[str]:
         begun, inside, default_charge = 0, False, ""
-        for self.number, self.text in enumerate(file, 1):  # noqa: B020
+        for self.number, self.text in enumerate(file, 1):
             if inside and self.text[0].isdigit():
                 if self.number - begun > MAX_RAW_PEAKS:
                     raise ValueError(f"a spectrum may have up to {MAX_RAW_PEAKS:,} peaks")

@@ -178,7 +178,8 @@ class PeptideSequencer(LightningModule):
             "lr": self.hparams["learning_rate"],
             "weight_decay": self.hparams["weight_decay"],
         }
-        matrices, others = [], []
+        matrices: list[Tensor] = []
+        others: list[Tensor] = []
         for name, parameter in self.named_parameters():
             for_muon = self.hparams["optimizer"] == "muon" and ".layers." in name
             (matrices if for_muon and parameter.ndim == 2 else others).append(parameter)
@@ -248,9 +249,9 @@ class PeptideSequencer(LightningModule):
         split = "test" if self.trainer.testing else "val"
         for writer in self._writers():
             for row, mask in enumerate(batch.spectra.mask[:PICTURED_SPECTRA]):
-                peaks = (column[row, mask].cpu() for column in batch.spectra[:2])
+                mz, intensity = (column[row, mask].cpu() for column in batch.spectra[:2])
                 labels = (peptides.tokens[-1, row].cpu(), batch.targets[row].cpu())
-                figure = figures.annotated_spectrum(*peaks, *labels, self.table)  # type: ignore[call-arg]
+                figure = figures.annotated_spectrum(mz, intensity, *labels, self.table)
                 step = internals.log_step(self.trainer)
                 writer.add_figure(f"{split}/spectrum_{row}", figure, step, False)
 

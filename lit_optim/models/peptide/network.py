@@ -9,7 +9,7 @@ import math
 import torch
 from torch import Tensor, nn
 
-from lit_optim.models.peptide.gaps import gap_feature_count, gap_features
+from lit_optim.models.peptide.gaps import gap_feature_count, gap_features, with_hidden_peak
 from lit_optim.models.peptide.residues import SPECIAL_TOKENS
 from lit_optim.models.peptide.spectra import MAX_CHARGE, Spectra
 from lit_optim.nn.transformer import DecoderLayer, EncoderLayer, KeysValues
@@ -62,7 +62,9 @@ class SpectrumEncoder(nn.Module):
         self.norm = nn.LayerNorm(width)
 
     def forward(self, spectra: Spectra) -> tuple[Tensor, Tensor]:
-        """The memory `(batch, 1 + peaks, width)` and its attention mask."""
+        """The memory `(batch, precursor and peaks, width)` and its attention mask."""
+        if self.gap_masses is not None:
+            spectra = with_hidden_peak(spectra, self.gap_masses)
         log_intensity = spectra.intensity.where(spectra.mask, 1.0).log()[..., None]
         peaks = torch.cat([self.peak_mass(spectra.mz), self.intensity(log_intensity).float()], -1)
         if self.gap_masses is not None:

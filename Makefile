@@ -1,0 +1,40 @@
+PYTHON ?= python3
+BIN := .venv/bin
+READY := .venv/.ready
+
+.PHONY: demo test test-slow lint bench gpu-report
+
+demo: $(READY)
+	$(BIN)/lit-optim fit --config configs/peptide_quick.yaml
+
+test: $(READY)
+	$(BIN)/pytest -q -n 2 -m "not slow"
+
+test-slow: $(READY)
+	$(BIN)/pytest -q -m slow
+
+lint: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: $(READY)
+	$(BIN)/python -m benchmarks.peptide_training
+	$(BIN)/python -m benchmarks.peptide_training --same-computation
+	$(BIN)/python -m benchmarks.peptide_training --stage last
+	$(BIN)/python -m benchmarks.peptide_training --stage last --same-computation
+	$(BIN)/python -m benchmarks.peptide_quality
+	$(BIN)/python -m benchmarks.callback_overhead
+
+gpu-report: $(READY)
+	$(BIN)/python -c "import torch; torch.cuda.init()"
+	$(BIN)/pytest -q -m gpu
+	$(BIN)/python -m benchmarks.peptide_training
+	$(BIN)/python -m benchmarks.callback_overhead
+
+$(READY): pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install -q -c constraints.txt torch
+	$(BIN)/pip install -q -c constraints.txt -e ".[dev]"
+	touch $@

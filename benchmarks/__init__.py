@@ -1,0 +1,1 @@
+"""One script per claim. Run them as `python -m benchmarks.NAME`."""

@@ -1,0 +1,50 @@
+"""What the benchmarks share: where the data is, and how results are printed."""
+
+import logging
+import os
+import statistics
+import warnings
+from pathlib import Path
+
+import torch
+
+from lit_optim.hardware.device import default_device
+
+DATA = Path(os.environ.get("LIT_OPTIM_DATA", Path(__file__).parents[2] / "shared" / "data"))
+DEVICE = default_device()
+BARE = {
+    "logger": False,
+    "enable_checkpointing": False,
+    "enable_progress_bar": False,
+    "enable_model_summary": False,
+}
+
+
+def quiet():
+    warnings.simplefilter("ignore")
+    logging.disable(logging.WARNING)
+
+
+def machine():
+    if DEVICE.type == "cuda":
+        return f"{torch.cuda.get_device_name()}, torch {torch.__version__}"
+    name = torch.cpu.get_capabilities().get("cpu_name", "CPU")
+    return f"{name}, {torch.get_num_threads()} threads, torch {torch.__version__}"
+
+
+def spread(values, digits=1):
+    """The median, then the range."""
+    low, middle, high = min(values), statistics.median(values), max(values)
+    return f"{middle:.{digits}f} ({low:.{digits}f} to {high:.{digits}f})"
+
+
+def row(what, measured, target="", met=None):
+    """One line of a Markdown table."""
+    verdict = "" if met is None else "met" if met else "MISSED"
+    print(f"| {what} | {measured} | {target} | {verdict} |", flush=True)
+
+
+def header(title):
+    print(
+        f"\n### {title}\n\n{machine()}\n\n| | Measured | Target | |\n|---|---|---|---|", flush=True
+    )

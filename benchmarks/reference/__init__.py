@@ -1,0 +1,1 @@
+"""Plain implementations: the baselines of the benchmarks and the oracles of the tests."""

@@ -1,0 +1,132 @@
+"""Small projects, and ways to run them."""
+
+import multiprocessing
+import os
+import socket
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+
+import lightning.pytorch as pl
+import pytest
+import torch
+from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
+
+from benchmarks.common import BARE, DATA
+from lit_optim.callbacks.base import Callback
+
+ROOT = Path(__file__).parents[1]
+TINY_PEPTIDE = {
+    "width": 40,
+    "hidden": 16,
+    "encoder_layers": 1,
+    "core_layers": 1,
+    "supervision_steps": 2,
+    "latent_steps": 1,
+    "warmup_steps": 2,
+    "learning_rate": 1e-2,
+}
+
+
+def shared_file(name):
+    if not (DATA / name).exists():
+        pytest.skip(f"{name} is not in {DATA}; set LIT_OPTIM_DATA")
+    return str(DATA / name)
+
+
+def rows(count=64):
+    x = torch.randn(count, 8, generator=torch.Generator().manual_seed(1))
+    return TensorDataset(x, x.sum(1, keepdim=True))
+
+
+def loader(count=64, batch_size=8, **options):
+    return DataLoader(rows(count), batch_size=batch_size, **options)
+
+
+class Regressor(pl.LightningModule):
+    def __init__(self, dropout=0.1):
+        super().__init__()
+        torch.manual_seed(0)
+        self.net = nn.Sequential(nn.Linear(8, 16), nn.Tanh(), nn.Dropout(dropout), nn.Linear(16, 1))
+
+    def loss(self, batch):
+        return nn.functional.mse_loss(self.net(batch[0]), batch[1])
+
+    def training_step(self, batch, batch_idx):
+        return self.loss(batch)
+
+    def validation_step(self, batch, batch_idx):
+        self.log("val/loss", self.loss(batch))
+
+    def configure_optimizers(self):
+        return torch.optim.Adam(self.parameters(), 1e-2)
+
+
+class Record(pl.loggers.Logger):
+    """A logger that keeps `values[key]` and `steps[key]`."""
+
+    name, version = "record", 0
+
+    def __init__(self):
+        super().__init__()
+        self.values, self.steps = {}, {}
+
+    def log_hyperparams(self, *args, **kwargs):
+        pass
+
+    def log_metrics(self, metrics, step=None):
+        for key, value in metrics.items():
+            self.values.setdefault(key, []).append(value)
+            self.steps.setdefault(key, []).append(step)
+
+
+class Hooks(Callback):
+    """A callback made of functions, each taking the hook's own arguments."""
+
+    def __init__(self, **hooks):
+        vars(self).update(hooks)
+
+
+def make_trainer(*callbacks, namespace=pl, **options):
+    defaults = {**BARE, "accelerator": "cpu", "num_sanity_val_steps": 0}
+    if "max_steps" not in options:
+        defaults["max_epochs"] = 1
+    if "LOCAL_RANK" in os.environ:
+        defaults |= {"strategy": "ddp", "devices": 2}
+    if any(isinstance(callback, pl.callbacks.Checkpoint) for callback in callbacks):
+        defaults["enable_checkpointing"] = True
+    return namespace.Trainer(callbacks=list(callbacks), **defaults | options)
+
+
+def weights(model):
+    return {key: value.clone() for key, value in model.state_dict().items()}
+
+
+def assert_identical(actual, expected):
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0)
+
+
+def _as_rank(rank, port, folder, function, args):
+    os.chdir(folder)
+    torch.set_num_threads(1)
+    os.environ.update(LOCAL_RANK=str(rank), NODE_RANK="0")
+    os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
+    torch.save(function(*args), f"rank{rank}.pt")
+
+
+def on_two_ranks(function, *args):
+    """Each rank's result of `function`, in which `make_trainer` gives DDP on gloo."""
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["lit_optim.cli", "torch._dynamo", "pytest"])
+    with ProcessPoolExecutor(2, context) as pool:
+        jobs = [pool.submit(_as_rank, rank, port, Path.cwd(), function, args) for rank in (0, 1)]
+        try:
+            for job in jobs:
+                job.result(timeout=120)
+        finally:
+            for process in list(pool._processes.values()):
+                process.kill()
+    return [torch.load(f"rank{rank}.pt", weights_only=False) for rank in (0, 1)]
