@@ -57,7 +57,7 @@ class CLI(LightningCLI):
         try:
             super().instantiate_classes()
         except ValueError as error:
-            raise InputError(str(error)) from error
+            raise InputError(root_cause(str(error))) from error
 
     def instantiate_trainer(self, **kwargs: Any) -> Trainer:
         config, command = self._get(self.config_init, "trainer"), str(self.subcommand)

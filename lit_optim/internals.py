@@ -1,5 +1,7 @@
 """Every use of the Trainer's private attributes, so that a Lightning upgrade is checked here."""
 
+from typing import Any
+
 from lightning.pytorch import LightningModule, Trainer
 
 
@@ -29,3 +31,16 @@ def is_log_step(trainer: Trainer) -> bool:
 
 def is_fitting(module: LightningModule) -> bool:
     return module._trainer is not None and module._trainer.state.fn == "fit"
+
+
+def close_finished_epoch(trainer: Trainer, checkpoint: dict[str, Any]) -> None:
+    """Mark the epoch of a checkpoint from `on_train_epoch_end` as complete, before it is restored.
+
+    Under `max_steps`, Lightning would enter that epoch again and count it twice.
+    """
+    loop = checkpoint["loops"]["fit_loop"]
+    epochs, batches = loop["epoch_progress"], loop["epoch_loop.batch_progress"]
+    if trainer.max_steps != -1 and epochs["total"]["processed"] > epochs["total"]["completed"]:
+        for counts in epochs.values():
+            counts["completed"] = counts["processed"]
+        batches.update(current=dict.fromkeys(batches["current"], 0), is_last_batch=False)

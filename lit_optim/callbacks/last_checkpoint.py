@@ -63,10 +63,10 @@ class LastCheckpoint(Checkpoint):
             self._save_if_due(trainer)
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        fitting = trainer.state.fn == "fit" and not trainer.sanity_checking
-        self._due |= fitting
-        if fitting and not internals.accumulating(trainer) and not trainer.is_last_batch:
-            self._save_if_due(trainer)
+        if trainer.state.fn == "fit" and not trainer.sanity_checking:
+            self._due = True
+            if not internals.accumulating(trainer) and not trainer.is_last_batch:
+                self._save_if_due(trainer)
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         # Resumed from an epoch's last batch, Lightning miscounts epochs. From here it does not.
@@ -85,6 +85,11 @@ class LastCheckpoint(Checkpoint):
     ) -> None:
         state = get_random_state(trainer.strategy.root_device)
         checkpoint["callbacks"][self.state_key] = {"random": gather(trainer, state)}
+
+    def on_load_checkpoint(
+        self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
+    ) -> None:
+        internals.close_finished_epoch(trainer, checkpoint)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._random_states = state_dict["random"]

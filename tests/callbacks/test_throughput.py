@@ -81,6 +81,6 @@ def test_a_batch_without_tensors_is_explained(capsys):
             return self.net(torch.ones(8)).sum()
 
     trainer = make_trainer(ThroughputLogger())
-    trainer.fit(Strings(), [["a"], ["b"], ["c"]])
+    trainer.fit(Strings(), iter([["a"], ["b"], ["c"]]))
     assert capsys.readouterr().out.count("Pass `count`") == 1
     assert "throughput/samples_per_sec" not in trainer.callback_metrics

@@ -52,6 +52,10 @@ SCENARIOS = {
     "accumulation": ({"curriculum": CURRICULUM}, STEPS | {"accumulate_grad_batches": 3}),
     "file": ({"train_path": "a.mgf"}, {"max_steps": 6}),
     "epochs": ({"train_path": "a.mgf", "val_path": "a.mgf"}, {"max_epochs": 3}),
+    "validated epochs and steps": (
+        {"train_path": "a.mgf", "val_path": "a.mgf"},
+        {"max_epochs": 3, "max_steps": 8},
+    ),
     "epochs and steps": ({"train_path": "a.mgf"}, {"max_epochs": 3, "max_steps": 7}),
 }
 
