@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 
-from lit_optim.hardware.device import default_device
+from lit_optim.hardware.device import default_device, device_name
 
 DATA = Path(os.environ.get("LIT_OPTIM_DATA", Path(__file__).parents[2] / "shared" / "data"))
 DEVICE = default_device()
@@ -26,10 +26,7 @@ def quiet():
 
 
 def machine():
-    if DEVICE.type == "cuda":
-        return f"{torch.cuda.get_device_name()}, torch {torch.__version__}"
-    name = torch.cpu.get_capabilities().get("cpu_name", "CPU")
-    return f"{name}, {torch.get_num_threads()} threads, torch {torch.__version__}"
+    return f"{device_name(DEVICE)}, torch {torch.__version__}"
 
 
 def spread(values, digits=1):

@@ -9,8 +9,9 @@ from lightning.fabric.utilities.exceptions import MisconfigurationException
 from lightning.pytorch import Trainer
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 from lightning_utilities.core import rank_zero
+from torch import OutOfMemoryError
 
-from lit_optim.errors import InputError, require
+from lit_optim.errors import InputError, TrainingStopped, require
 from lit_optim.hardware.memory import keep_freed_memory
 from lit_optim.runs.arguments import complete, root_cause
 from lit_optim.runs.record import RunRecord
@@ -76,7 +77,13 @@ def main(args: list[str] | None = None) -> None:
     rank_zero.log.addFilter(_not_an_advertisement)
     try:
         CLI((sys.argv[1:] if args is None else args) or ["--help"])
-    except (InputError, MisconfigurationException, OSError) as error:
+    except (
+        InputError,
+        TrainingStopped,
+        MisconfigurationException,
+        OSError,
+        OutOfMemoryError,
+    ) as error:
         print(f"error: {error}", file=sys.stderr)
         raise SystemExit(2) from None
 

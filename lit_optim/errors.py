@@ -8,6 +8,10 @@ class InputError(ValueError):
     """A setting or a file is wrong. The message names the cause and the remedy."""
 
 
+class TrainingStopped(RuntimeError):
+    """A guard ended the run. The message says why, and how to go on."""
+
+
 def require(condition: bool, message: str) -> None:
     """Refuse bad input where it enters."""
     if not condition:

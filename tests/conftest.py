@@ -19,6 +19,7 @@ def isolated(tmp_path, monkeypatch):
     """Each test gets its own folder, seed and environment."""
     environment = dict(os.environ)
     monkeypatch.chdir(tmp_path)
+    os.environ["XDG_CACHE_HOME"] = str(tmp_path / "cache")
     torch.manual_seed(0)
     yield
     os.environ.clear()

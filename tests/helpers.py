@@ -1,9 +1,10 @@
 """Small projects, and ways to run them."""
 
+import collections
+import dataclasses
 import multiprocessing
 import os
 import socket
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import lightning.pytorch as pl
@@ -108,25 +109,103 @@ def assert_identical(actual, expected):
 
 def _as_rank(rank, port, folder, function, args):
     os.chdir(folder)
+    os.environ["XDG_CACHE_HOME"] = f"{folder}/cache"
     torch.set_num_threads(1)
     os.environ.update(LOCAL_RANK=str(rank), NODE_RANK="0")
     os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
     torch.save(function(*args), f"rank{rank}.pt")
 
 
-def on_two_ranks(function, *args):
-    """Each rank's result of `function`, in which `make_trainer` gives DDP on gloo."""
+def exit_codes_of_two_ranks(function, *args):
+    """Runs `function`, in which `make_trainer` gives DDP on gloo. A hang gives None."""
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["lit_optim.cli", "torch._dynamo", "pytest"])
-    with ProcessPoolExecutor(2, context) as pool:
-        jobs = [pool.submit(_as_rank, rank, port, Path.cwd(), function, args) for rank in (0, 1)]
-        try:
-            for job in jobs:
-                job.result(timeout=120)
-        finally:
-            for process in list(pool._processes.values()):
-                process.kill()
+    processes = [
+        context.Process(target=_as_rank, args=(rank, port, Path.cwd(), function, args))
+        for rank in (0, 1)
+    ]
+    for process in processes:
+        process.start()
+    for process in processes:
+        process.join(90)
+    codes = [process.exitcode for process in processes]
+    for process in processes:
+        process.kill()
+    return codes
+
+
+def on_two_ranks(function, *args):
+    """Each rank's result of `function`."""
+    assert exit_codes_of_two_ranks(function, *args) == [0, 0]
     return [torch.load(f"rank{rank}.pt", weights_only=False) for rank in (0, 1)]
+
+
+class Cramped(Regressor):
+    """Runs out of memory on batches above `limit`: in its forward pass, or half way back."""
+
+    def __init__(self, limit, val_limit=None, backward=False, ranks=(0, 1), dropout=0.0):
+        super().__init__(dropout)
+        self.limit, self.val_limit = limit, val_limit or limit
+        self.in_backward, self.ranks = backward, ranks
+
+    def loss(self, batch):
+        def fail(*_):
+            raise torch.OutOfMemoryError("CUDA out of memory.")
+
+        hidden = self.net[:-1](batch[0])
+        limit = self.limit if self.training else self.val_limit
+        if len(hidden) > limit and self.global_rank in self.ranks:
+            hidden.register_hook(fail) if self.in_backward and self.training else fail()
+        return nn.functional.mse_loss(self.net[-1](hidden), batch[1])
+
+
+class GAN(pl.LightningModule):
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.automatic_optimization = False
+        self.generator = nn.Sequential(nn.Linear(4, 16), nn.Tanh(), nn.Linear(16, 8))
+        self.critic = nn.Sequential(nn.Linear(8, 16), nn.Tanh(), nn.Linear(16, 1))
+
+    def training_step(self, batch):
+        real, noise = batch[0], torch.randn(len(batch[0]), 4)
+        losses = (
+            lambda: self.critic(self.generator(noise).detach()).mean() - self.critic(real).mean(),
+            lambda: -self.critic(self.generator(noise)).mean(),
+        )
+        for optimizer, loss in zip(self.optimizers(), losses, strict=True):
+            with self.toggled_optimizer(optimizer):
+                optimizer.zero_grad()
+                self.manual_backward(loss())
+                optimizer.step()
+
+    def configure_optimizers(self):
+        return [torch.optim.Adam(part.parameters()) for part in (self.critic, self.generator)]
+
+
+def fitted(model, *callbacks, train=None, val=None, ckpt_path=None, **options):
+    """The weights after a fit that starts from seed 0."""
+    torch.manual_seed(0)
+    train = loader() if train is None else train
+    make_trainer(*callbacks, **options).fit(model, train, val, ckpt_path=ckpt_path)
+    return weights(model)
+
+
+@dataclasses.dataclass
+class Pair:
+    x: torch.Tensor
+    y: torch.Tensor
+
+
+NamedPair = collections.namedtuple("NamedPair", "x y")
+BATCH_FORMS = {
+    "tensor": lambda x, y: torch.cat([x, y], 1),
+    "list": lambda x, y: [x, y],
+    "dict": lambda x, y: {"x": x, "y": y},
+    "dataclass": Pair,
+    "namedtuple": NamedPair,
+    "named pairs": lambda x, y: [("x", x), ("y", y)],
+}

@@ -59,9 +59,10 @@ def put_first(trainer: pl.Trainer, callback: pl.Callback) -> None:
     trainer.callbacks = [callback, *others]  # type: ignore[attr-defined]
 
 
-def gather(trainer: pl.Trainer, value: Any) -> list[Any]:
-    """Every rank's `value`, in rank order. Every rank must call this."""
-    values = [value] * trainer.world_size
-    if trainer.world_size > 1:
-        torch.distributed.all_gather_object(values, value)
-    return values
+def run_folder(trainer: pl.Trainer) -> str:
+    """The folder that holds Lightning's own `checkpoints`. Every rank must call this."""
+    folder = trainer.default_root_dir
+    if (logger := trainer.logger) is not None:
+        version = logger.version if isinstance(logger.version, str) else f"version_{logger.version}"
+        folder = f"{logger.save_dir or folder}/{logger.name}/{version}"
+    return trainer.strategy.broadcast(folder)

@@ -12,6 +12,7 @@ from torchmetrics import Metric
 
 from lit_optim.callbacks.base import Callback, log_metrics, say
 from lit_optim.errors import InputError, require
+from lit_optim.hardware.compiler import compiled_so_far
 
 # With static shapes each new shape is a graph. torch stops compiling after 8 by default.
 STATIC_GRAPH_LIMIT = 64
@@ -81,12 +82,12 @@ class Compile(Callback):
             self._targets = []
             self._checked = False
         if self._originals:
-            self._before = _compiled_so_far()
+            self._before = compiled_so_far()
 
     def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
         if not self._originals:
             return
-        graphs, seconds = (a - b for a, b in zip(_compiled_so_far(), self._before, strict=True))
+        graphs, seconds = (a - b for a, b in zip(compiled_so_far(), self._before, strict=True))
         if graphs:
             self.recompilations += int(graphs) if self.graphs else 0
             self.graphs += int(graphs)
@@ -168,12 +169,3 @@ def _own_frame(function: Callable[..., Any]) -> Callable[..., Any]:
         return function(*args, **kwargs)
 
     return types.FunctionType(call.__code__.replace(), call.__globals__, closure=call.__closure__)
-
-
-def _compiled_so_far() -> tuple[int, float]:
-    """Graphs and seconds, over the whole process."""
-    from torch._dynamo.utils import counters, cumulative_time_spent_ns
-
-    phases = ("entire_frame_compile", "entire_backward_compile")
-    seconds = sum(cumulative_time_spent_ns.get(phase, 0) for phase in phases) / 1e9
-    return counters["stats"]["unique_graphs"], seconds

@@ -6,6 +6,7 @@ import torch
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import WeightAveraging
 from torch import Tensor, nn
+from torch.optim.swa_utils import AveragedModel
 
 from lit_optim import internals
 from lit_optim.callbacks.base import Callback, log_metrics, put_first
@@ -41,7 +42,7 @@ class EMA(WeightAveraging, Callback):
         self.updates = self._latest_update_step = 0
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._average(trainer, pl_module)
+        self._average(pl_module)
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
         self._restore_live(pl_module)
@@ -55,7 +56,7 @@ class EMA(WeightAveraging, Callback):
         decay = 0.0 if n == 0 else min(self.decay, (1 + n) / (10 + n) if self.warmup else 1)
         # `AveragedModel.update_parameters` would read its counter from the device twice a step.
         averages, targets = [], []
-        average_model = self._average(trainer, pl_module)
+        average_model = self._average(pl_module)
         for average, live in zip(_tensors(average_model), _tensors(pl_module), strict=True):
             if n and average.is_floating_point():
                 averages.append(average)
@@ -112,13 +113,13 @@ class EMA(WeightAveraging, Callback):
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
     ) -> None:
         if trainer.state.fn == "fit" and "averaging_state" in checkpoint:
-            self._average(trainer, pl_module)
+            self._average(pl_module)
             super().on_load_checkpoint(trainer, pl_module, checkpoint)
 
-    def _average(self, trainer: Trainer, pl_module: LightningModule) -> nn.Module:
+    def _average(self, pl_module: LightningModule) -> nn.Module:
         if self._average_model is None:
-            super().setup(trainer, pl_module, "fit")
-            assert self._average_model is not None
+            # Lightning's own `setup` fails on a `pytorch_lightning` module.
+            self._average_model = AveragedModel(pl_module, pl_module.device, use_buffers=True)
             for tensor in _tensors(self._average_model):
                 if tensor.dtype in (torch.float16, torch.bfloat16):
                     tensor.data = tensor.data.float()

@@ -6,14 +6,15 @@ import threading
 import time
 from typing import Any
 
-import fsspec
 import torch
 from lightning.pytorch import LightningModule, Trainer
 
 from lit_optim import internals
-from lit_optim.callbacks.base import Checkpoint, gather, say
+from lit_optim.callbacks.base import Checkpoint, run_folder, say
 from lit_optim.errors import require_positive
+from lit_optim.training.checkpoints import replacing
 from lit_optim.training.randomness import get_random_state, set_random_state
+from lit_optim.training.ranks import gather
 
 
 class LastCheckpoint(Checkpoint):
@@ -37,7 +38,7 @@ class LastCheckpoint(Checkpoint):
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if stage == "fit":
-            self.path = last_checkpoint_path(trainer)
+            self.path = f"{run_folder(trainer)}/checkpoints/last.ckpt"
             self._random_states: list[dict[str, Any]] = []
             self._saved_batches: int | None = None
             self._signal = 0
@@ -46,6 +47,7 @@ class LastCheckpoint(Checkpoint):
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if trainer.global_rank < len(self._random_states):
             set_random_state(trainer.strategy.root_device, self._random_states[trainer.global_rank])
+            internals.restart_loader_of_resumed_epoch(trainer)
         self._saved_time = time.monotonic()
         self._step = trainer.global_step
         if threading.current_thread() is threading.main_thread():
@@ -118,25 +120,9 @@ class LastCheckpoint(Checkpoint):
 
     def _save(self, trainer: Trainer) -> None:
         if not trainer.fast_dev_run:  # type: ignore[attr-defined]
-            save_atomically(trainer, self.path)
+            with replacing(self.path, trainer.is_global_zero) as partial:
+                trainer.save_checkpoint(partial, weights_only=False)
+            trainer.strategy.barrier()
         self._due = False
         self._saved_batches = internals.batches_done(trainer)
         self._saved_time = time.monotonic()
-
-
-def last_checkpoint_path(trainer: Trainer) -> str:
-    """Beside Lightning's own checkpoints. Every rank must call this."""
-    folder = trainer.default_root_dir
-    if (logger := trainer.logger) is not None:
-        version = logger.version if isinstance(logger.version, str) else f"version_{logger.version}"
-        folder = f"{logger.save_dir or folder}/{logger.name}/{version}"
-    return trainer.strategy.broadcast(f"{folder}/checkpoints/last.ckpt")
-
-
-def save_atomically(trainer: Trainer, path: str) -> None:
-    """Write beside `path`, then rename. Lightning's own move may cross file systems."""
-    trainer.save_checkpoint(f"{path}.partial", weights_only=False)
-    if trainer.is_global_zero:
-        filesystem, name = fsspec.url_to_fs(path)
-        filesystem.mv(f"{name}.partial", name)
-    trainer.strategy.barrier()

@@ -2,6 +2,7 @@
 
 import functools
 import time
+from typing import Any
 
 import torch
 
@@ -23,6 +24,30 @@ def clock(device: torch.device) -> float:
     """Seconds, read once the device has finished its queued work."""
     synchronize(device)
     return time.perf_counter()
+
+
+def stamp(device: torch.device) -> Any:
+    """The moment at which the device gets this far in its queue. Nothing waits for it."""
+    if is_cpu(device):
+        return time.perf_counter()
+    event = torch.Event(device, enable_timing=True)
+    event.record()
+    return event
+
+
+def seconds_between(start: Any, end: Any) -> float:
+    """Of two stamps. It waits only if the device has not reached the second yet."""
+    if isinstance(start, float):
+        return end - start
+    end.synchronize()
+    return start.elapsed_time(end) / 1000
+
+
+def device_name(device: torch.device) -> str:
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device)
+    name = torch.cpu.get_capabilities().get("cpu_name", "CPU")
+    return f"{name}, {torch.get_num_threads()} threads" if is_cpu(device) else device.type
 
 
 def default_device() -> torch.device:

@@ -1,8 +1,9 @@
 """The checkpoint format: Lightning's, plus one `lit_optim` entry, in plain data only."""
 
+import contextlib
 import dataclasses
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import fsspec
@@ -59,6 +60,15 @@ def require_unchanged(
             f"The checkpoint was trained with {name}={stored[name]}, which cannot change to "
             f"{module.hparams[name]}. Leave {name} as it was, or start a new run.",
         )
+
+
+@contextlib.contextmanager
+def replacing(path: str, writer: bool = True, suffix: str = ".partial") -> Iterator[str]:
+    """A name to write to, which then becomes `path`. Lightning's move may cross file systems."""
+    yield f"{path}{suffix}"
+    if writer:
+        filesystem, name = fsspec.url_to_fs(path)
+        filesystem.mv(f"{name}{suffix}", name)
 
 
 def load(path: str) -> dict[str, Any]:

@@ -6,8 +6,9 @@ from typing import Any
 
 from lightning.pytorch import LightningModule, Trainer
 
-from lit_optim.callbacks.base import Callback, gather, say
+from lit_optim.callbacks.base import Callback, say
 from lit_optim.errors import require
+from lit_optim.training.ranks import gather
 
 COLUMNS = ("index", "peptide", "score", "mass_error_ppm")
 

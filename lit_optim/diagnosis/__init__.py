@@ -1,0 +1,1 @@
+"""Looking inside a step: where its time goes, what it wastes, and where it breaks."""
