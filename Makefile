@@ -25,6 +25,7 @@ bench: $(READY)
 	$(BIN)/python -m benchmarks.peptide_training --stage last
 	$(BIN)/python -m benchmarks.peptide_training --stage last --same-computation
 	$(BIN)/python -m benchmarks.peptide_quality
+	$(BIN)/python -m benchmarks.batch_size_finder
 	$(BIN)/python -m benchmarks.callback_overhead
 
 gpu-report: $(READY)

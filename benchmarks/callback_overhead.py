@@ -1,5 +1,7 @@
-"""What the monitors add to a step, beside Lightning's own, and how true their rate is."""
+"""What the callbacks add to a step, beside Lightning's own, and how true their rate is."""
 
+import contextlib
+import io
 import statistics
 import tempfile
 
@@ -9,10 +11,11 @@ from lightning.pytorch.callbacks import ThroughputMonitor
 from lightning.pytorch.loggers import TensorBoardLogger
 
 from benchmarks.common import BARE, DEVICE, header, quiet, row, spread
-from lit_optim.callbacks import GPUMonitor, ThroughputLogger
+from lit_optim.callbacks import Doctor, GPUMonitor, NaNGuard, OOMGuard, ThroughputLogger
 from lit_optim.hardware.device import clock
 
 BATCH, LENGTH, WARM_STEPS = 8, 16, 150
+DOCTOR_LIMIT_US = 200  # 1% of a 20 ms step
 
 
 class Tiny(LightningModule):
@@ -46,7 +49,8 @@ def step_sec(callbacks, steps, width=1, warm_steps=WARM_STEPS):
     watch = Stopwatch(warm_steps)
     with tempfile.TemporaryDirectory() as folder:
         options = BARE | {"logger": TensorBoardLogger(folder), "max_steps": steps, "devices": 1}
-        Trainer(callbacks=[*callbacks, watch], **options).fit(Tiny(width), batches)
+        with contextlib.redirect_stdout(io.StringIO()):
+            Trainer(callbacks=[*callbacks, watch], **options).fit(Tiny(width), batches)
     return watch.step_sec
 
 
@@ -59,18 +63,26 @@ def monitors(repeats=25):
             )
         ],
         "ThroughputLogger and GPUMonitor": lambda: [ThroughputLogger(), GPUMonitor()],
+        "Doctor, after its window,": lambda: [Doctor()],
+        "OOMGuard": lambda: [OOMGuard()],
+        "NaNGuard": lambda: [NaNGuard()],
     }
     times = {name: [] for name in setups}
     for _ in range(repeats):
         for name, callbacks in setups.items():
             times[name].append(1e6 * step_sec(callbacks(), WARM_STEPS + 1000))
-    bare, theirs, ours = times.values()
-    theirs, ours = ([t - b for t, b in zip(side, bare, strict=True)] for side in (theirs, ours))
+    bare = times.pop("no monitor")
+    added = {name: [t - b for t, b in zip(side, bare, strict=True)] for name, side in times.items()}
+    theirs, ours, doctor, *_ = added.values()
     limit = statistics.median(theirs)
     row("a bare step, µs", spread(bare, 0))
     row("Lightning's ThroughputMonitor adds, µs", spread(theirs, 0))
     met = statistics.median(ours) <= limit
     row("ThroughputLogger and GPUMonitor add, µs", spread(ours, 0), f"{limit:.0f}", met)
+    met = statistics.median(doctor) <= DOCTOR_LIMIT_US
+    row("Doctor adds after its window, µs", spread(doctor, 0), DOCTOR_LIMIT_US, met)
+    for name in ("OOMGuard", "NaNGuard"):
+        row(f"{name} adds, µs", spread(added[name], 0))
 
     logger = ThroughputLogger()
     true_rate = BATCH / step_sec([logger], 300, width=1024, warm_steps=1)

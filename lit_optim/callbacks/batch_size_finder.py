@@ -1,6 +1,7 @@
 """The fastest batch size, or the largest, found with real steps before the run is set up."""
 
 import functools
+import inspect
 from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
@@ -167,7 +168,11 @@ class BatchSizeFinder(Callback):
         for split in splits:
             split.open(self.max_batch_size)
         train, *others = splits
-        if not all(gather(trainer, bool(train.feeds))):
+        fetches = (
+            "dataloader_iter"
+            in inspect.signature(trainer.lightning_module.training_step).parameters
+        )
+        if fetches or not all(gather(trainer, bool(train.feeds))):
             problem = (
                 "BatchSizeFinder cannot change the batch size. Train on one DataLoader, or build "
                 "the loaders from a `batch_size` attribute."

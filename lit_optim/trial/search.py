@@ -8,9 +8,9 @@ from lit_optim.trial.steps import OUT_OF_MEMORY, Trial
 
 NO_HEADROOM = "too little memory left"
 TOLERANCE = 0.03  # a rate this close to the best is as good as the best
-CONTENDER = 0.15  # one this close is timed again
+CONTENDER = 0.3  # one this close is timed again; the margin narrows with each round
 RESOLUTION = 1 / 16  # of the search for the limit
-EXTRA_ROUNDS, MAX_CONTENDERS = 2, 3
+EXTRA_ROUNDS, MAX_CONTENDERS = 4, 4
 
 
 @dataclass
@@ -108,9 +108,9 @@ class Search:
 
     def _time_again(self, candidates: list[Trial]) -> None:
         """In turns, so that a slow moment of the machine does not decide."""
-        for _ in range(EXTRA_ROUNDS):
+        for number in range(1, EXTRA_ROUNDS + 1):
             ranked = sorted(candidates, key=lambda trial: -trial.rate)[:MAX_CONTENDERS]
-            close = [trial for trial in ranked if trial.rate >= (1 - CONTENDER) * ranked[0].rate]
+            close = [t for t in ranked if t.rate >= (1 - CONTENDER / number) * ranked[0].rate]
             if len(close) < 2 or self.spent_sec + sum(t.took_sec for t in close) > self.budget_sec:
                 return
             for trial in close:

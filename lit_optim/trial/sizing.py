@@ -90,7 +90,8 @@ class Split:
             self.feeds = []
         self._shared = (
             not self._unread
-            and "Distributed" not in type(getattr(parts[0], "sampler", None)).__name__
+            and "Distributed"
+            not in type(getattr(next(iter(parts), None), "sampler", None)).__name__
         )
 
         # A stream goes on from where it is, which loses nothing. One that draws random numbers

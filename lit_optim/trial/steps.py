@@ -5,7 +5,7 @@ import itertools
 import statistics
 import time
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -76,6 +76,7 @@ class Rehearsal:
         self.error: Exception | None = None  # the latest that was not about memory
         self._indices = itertools.count()
         self._has_stepped = False
+        self._tried: set[tuple[str, int]] = set()
         module = trainer.lightning_module
         self._trainable = [(p, p.requires_grad) for p in module.parameters()]
 
@@ -120,13 +121,24 @@ class Rehearsal:
             yield
 
     def run(self, split: Split, size: int, timed: bool) -> Trial:
-        """A step on the longest batch for its memory. Then, if `timed`, typical ones for a rate."""
+        """A step on the longest batch for its memory. Then, if `timed`, typical ones for a rate.
+
+        A size that has run before is only timed.
+        """
         start, trial = time.perf_counter(), Trial(size)
-        memory.release(self.device)
+        again = (split.name, size) in self._tried
+        self._tried.add((split.name, size))
+        if not again:
+            memory.release(self.device)
         room = self._free_bytes - (memory.used(self.device) - self.idle_bytes)
         try:
             with split.setting.at(size), alone(self.trainer):
-                self._measure(split, trial, timed, max(0, room))
+                if again:
+                    trial.rates = [
+                        self._rate(split, [feed.draw(size)[1] for feed in split.feeds], size)
+                    ]
+                else:
+                    self._measure(split, trial, timed, max(0, room))
         except Exception as error:
             trial.failure = self._recover(error)
         trial.took_sec = time.perf_counter() - start
@@ -142,21 +154,29 @@ class Rehearsal:
 
     def _measure(self, split: Split, trial: Trial, timed: bool, room: int) -> None:
         longest, typical = zip(*(feed.draw(trial.size) for feed in split.feeds), strict=True)
-        step = self._train if split.name == "train" else self._validate
+        step = self._step(split)
         with memory.Peak(self.device) as peak, memory.failing_past(self.device, room):
             if not self._has_stepped:
                 step(longest, trial.size)  # makes the optimizer's state
                 self._has_stepped = True
-            seconds = [step(longest, trial.size)]
+            seconds = step(longest, trial.size)
         trial.memory_bytes = peak.bytes + self.reserved_bytes
-        if timed and (seconds[0] < SLOW_STEP_SEC or longest[0] is not typical[0]):
-            seconds, start = [], time.perf_counter()
-            with memory.failing_past(self.device, room):
-                while not seconds or time.perf_counter() - start < TIMING_SEC:
-                    seconds.append(step(typical, trial.size))
-        trial.rates = [trial.size / statistics.median(seconds)]
+        if timed and (seconds < SLOW_STEP_SEC or longest[0] is not typical[0]):
+            trial.rates = [self._rate(split, typical, trial.size)]
+        else:
+            trial.rates = [trial.size / seconds]
 
-    def _train(self, batches: tuple[Any, ...], size: int) -> float:
+    def _rate(self, split: Split, batches: Sequence[Any], size: int) -> float:
+        seconds: list[float] = []
+        start = time.perf_counter()
+        while not seconds or time.perf_counter() - start < TIMING_SEC:
+            seconds.append(self._step(split)(batches, size))
+        return size / statistics.median_low(seconds)
+
+    def _step(self, split: Split) -> Callable[[Sequence[Any], int], float]:
+        return self._train if split.name == "train" else self._validate
+
+    def _train(self, batches: Sequence[Any], size: int) -> float:
         """Seconds per batch, of which the optimizer's part is spread over the accumulation."""
         batch = _copy(batches[0])
         for config in self.trainer.lr_scheduler_configs:  # or a module may step past their end
@@ -168,7 +188,7 @@ class Rehearsal:
         share = min(1.0, size / self.effective) if self.effective else 1.0
         return self._backward_end - start + share * (end - self._backward_end)
 
-    def _validate(self, batches: tuple[Any, ...], size: int) -> float:
+    def _validate(self, batches: Sequence[Any], size: int) -> float:
         batches = _copy(batches)
         start = clock(self.device)
         for index, batch in enumerate(batches):
