@@ -1,0 +1,1 @@
+"""Five ordinary Lightning projects, as a newcomer would write them. None is tuned."""
