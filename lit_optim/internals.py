@@ -89,6 +89,10 @@ def dump_checkpoint_before_this_step(trainer: Trainer) -> dict[str, Any]:
     return checkpoint
 
 
+def train_without_end(trainer: Trainer) -> None:
+    trainer.fit_loop.max_epochs = trainer.fit_loop.epoch_loop.max_steps = -1
+
+
 def callbacks_of_trainer_being_built() -> list[Any]:
     """For an entry point, which Lightning calls with no arguments."""
     frame = inspect.currentframe()
@@ -129,10 +133,14 @@ def record_batch_size(loader: DataLoader, size: int) -> None:
         )
 
 
-def pretend_loaded(trainer: Trainer, loaders: Any, batches: int) -> None:
-    """Let `estimated_stepping_batches` answer without starting the loaders."""
-    trainer.fit_loop._combined_loader = CombinedLoader(loaders)
-    trainer.fit_loop.max_batches = batches
+def pretend_loaded(trainer: Trainer, split: str, loaders: Any, batches: int) -> None:
+    """Let the Trainer answer questions about its loaders without starting them."""
+    loop: Any = trainer.fit_loop if split == "train" else trainer.fit_loop.epoch_loop.val_loop
+    loop._combined_loader = loaders if hasattr(loaders, "flattened") else CombinedLoader(loaders)
+    if split == "train":
+        loop.max_batches = batches
+    else:
+        loop._max_batches = [batches] * len(loop._combined_loader.flattened)
 
 
 def around_waiting_for_data(
@@ -218,6 +226,19 @@ def take_over_training_steps(
 
 
 def around_logging(patches: Patches, trainer: Trainer, around: Callable[..., None]) -> None:
-    """During `fit`, `self.log` ends in `around(original, hook, name, value, **options)`."""
-    for loop in (trainer.fit_loop, trainer.fit_loop.epoch_loop.val_loop):
+    """`self.log` ends in `around(original, hook, name, value, **options)`."""
+    fit = trainer.fit_loop
+    for loop in (fit, fit.epoch_loop.val_loop, trainer.validate_loop, trainer.test_loop):
         patches.wrap(loop._results, "log", around)
+
+
+def epoch_accumulators(trainer: Trainer) -> list[Any]:
+    """The metrics in which `self.log(on_epoch=True)` sums up the training epoch."""
+    return [result for result in trainer.fit_loop._results.values() if result.meta.on_epoch]
+
+
+def batch_value(metric: Any, replacement: Any = None) -> Any:
+    """What Lightning logs for the step when it is given a torchmetrics object."""
+    if replacement is not None:
+        metric._forward_cache = replacement
+    return metric._forward_cache

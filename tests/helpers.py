@@ -122,7 +122,7 @@ def exit_codes_of_two_ranks(function, *args):
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["lit_optim.cli", "torch._dynamo", "pytest"])
+    context.set_forkserver_preload(["lit_optim.runs.lightning_cli", "torch._dynamo", "pytest"])
     processes = [
         context.Process(target=_as_rank, args=(rank, port, Path.cwd(), function, args))
         for rank in (0, 1)

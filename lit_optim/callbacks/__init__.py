@@ -8,6 +8,7 @@ from lit_optim.callbacks.gpu_monitor import GPUMonitor
 from lit_optim.callbacks.last_checkpoint import LastCheckpoint
 from lit_optim.callbacks.nan_guard import NaNGuard
 from lit_optim.callbacks.oom_guard import OOMGuard
+from lit_optim.callbacks.speedups import Speedups
 from lit_optim.callbacks.throughput import ThroughputLogger
 from lit_optim.training.batches import BatchCount
 
@@ -21,5 +22,6 @@ __all__ = [
     "LastCheckpoint",
     "NaNGuard",
     "OOMGuard",
+    "Speedups",
     "ThroughputLogger",
 ]

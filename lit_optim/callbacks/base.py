@@ -10,6 +10,7 @@ import torch
 from tqdm import tqdm
 
 from lit_optim import internals
+from lit_optim.errors import InputError
 
 if TYPE_CHECKING:
     Callback = pl.Callback
@@ -51,6 +52,16 @@ def say(trainer: pl.Trainer, message: str) -> None:
     if trainer.is_global_zero:
         tqdm.write(message, file=sys.stdout)
         sys.stdout.flush()
+
+
+def submodule(model: torch.nn.Module, name: str, asker: str) -> torch.nn.Module:
+    try:
+        return model.get_submodule(name)
+    except AttributeError as error:
+        children = [child for child, _ in model.named_children()]
+        raise InputError(
+            f"{asker}: the model has no submodule {name!r}. Its children are {children}."
+        ) from error
 
 
 def put_first(trainer: pl.Trainer, callback: pl.Callback) -> None:

@@ -2,19 +2,21 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, Literal
 
+from lightning.fabric.utilities.data import sized_len
 from lightning.pytorch import LightningModule, Trainer
 
+from lit_optim import namespaces
 from lit_optim.callbacks.base import Callback, log_metrics, say
 from lit_optim.callbacks.batch_size_report import draw_trials, trial_table, update_saved_config
 from lit_optim.errors import InputError, require, require_positive
 from lit_optim.patching import Patches
 from lit_optim.training.ranks import gather
-from lit_optim.trial import cache
+from lit_optim.trial import cache, limits
 from lit_optim.trial.search import Search
-from lit_optim.trial.sizing import BatchSizeSetting, Split
+from lit_optim.trial.sizing import BATCH_SIZE_NAMES, Setting, Split
 from lit_optim.trial.steps import Rehearsal, Trial, rehearsal
 
 TRAINING_SHARE = 0.8  # of the time budget; validation gets what is left
@@ -116,7 +118,7 @@ class BatchSizeFinder(Callback):
             "BatchSizeFinder: `setup` asked for `estimated_stepping_batches`, which depends on the "
             "batch size that is still to be found. Ask in `configure_optimizers` instead.",
         )
-        self._setting = BatchSizeSetting(trainer)
+        self._setting = Setting(trainer, *BATCH_SIZE_NAMES)
         splits = [Split(trainer, "train", self._setting)]
         if trainer.enable_validation:
             splits.append(Split(trainer, "val", self._setting))
@@ -128,38 +130,30 @@ class BatchSizeFinder(Callback):
             say(trainer, "BatchSizeFinder: the resumed run had no search, so its size stays.")
         else:
             self._search(trainer, splits)
-        for split in splits:
-            split.use(self.sizes.get(split.name), self._patches)
         if self.sizes:
             self._apply(trainer)
-        inner(trainer)
+        for split in splits:
+            split.use(self.sizes.get(split.name), self._patches)
+        with splits[0].hook_resized(self.sizes.get("train")):
+            inner(trainer)
 
     def _apply(self, trainer: Trainer) -> None:
         if self._held:  # the number of ranks may differ from the checkpoint's
-            self.sizes["train"] = self._allowed(trainer, self.sizes["train"])[-1]
+            self.sizes["train"] = limits.divisors(trainer, self._held, self.sizes["train"])[-1]
             accumulation = self._held // (self.sizes["train"] * trainer.world_size)
             for name in ("val_check_interval", "limit_train_batches"):  # they count batches
                 if isinstance(batches := getattr(trainer, name), int) and batches:
                     scaled = batches * accumulation // trainer.accumulate_grad_batches
                     setattr(trainer, name, max(1, scaled))
             trainer.accumulate_grad_batches = accumulation
+            keep_in_epoch = functools.partial(_keep_validation_in_the_epoch, trainer)
+            self._patches.wrap(trainer.strategy, "process_dataloader", keep_in_epoch)
         self.sizes["accumulation"] = trainer.accumulate_grad_batches
         self._setting.set(self.sizes["train"])
         update_saved_config(trainer, self.sizes, self._held)
 
-    def _allowed(self, trainer: Trainer, most: int) -> Sequence[int]:
-        if not self._held:
-            return range(1, most + 1)
-        per_rank, rest = divmod(self._held, trainer.world_size)
-        require(
-            not rest,
-            f"BatchSizeFinder: an effective batch of {self._held} cannot be shared equally by "
-            f"{trainer.world_size} ranks.",
-        )
-        return [size for size in range(1, most + 1) if per_rank % size == 0]
-
     def _search(self, trainer: Trainer, splits: list[Split]) -> None:
-        kinds = {kind.__name__ for kind in type(trainer.strategy).__mro__}
+        kinds = namespaces.kinds(trainer.strategy)
         require(
             bool(kinds & {"SingleDeviceStrategy", "DDPStrategy"})
             and "DeepSpeedStrategy" not in kinds,
@@ -187,7 +181,7 @@ class BatchSizeFinder(Callback):
             self._held = before
 
         per_rank = self._held and self._held // trainer.world_size
-        with rehearsal(trainer, train, per_rank) as steps:
+        with rehearsal(trainer, splits, per_rank) as steps:
             spent = self._search_split(steps, train, TRAINING_SHARE * self.budget_sec)
             for val in others:
                 if all(gather(trainer, bool(val.feeds))):
@@ -207,8 +201,8 @@ class BatchSizeFinder(Callback):
 
     def _search_split(self, steps: Rehearsal, split: Split, budget_sec: float) -> float:
         trainer = steps.trainer
-        most = min(gather(trainer, self._largest_allowed(trainer, split)))
-        allowed = self._allowed(trainer, most) if split.name == "train" else range(1, most + 1)
+        mine = limits.allowed_sizes(trainer, split, self.max_batch_size, self._held)
+        allowed = sorted(set(mine).intersection(*gather(trainer, mine)))
         search = Search(
             run=functools.partial(steps.run, split),
             allowed=allowed,
@@ -218,7 +212,7 @@ class BatchSizeFinder(Callback):
             budget_sec=budget_sec,
             known_good=min(gather(trainer, split.configured or 0)),
         )
-        options = (self.objective, most, self._held, self.headroom)
+        options = (self.objective, allowed[-1], self._held, self.headroom)
         file = cache.cache_file(trainer, split, steps.free_bytes, *options)
         size = trainer.strategy.broadcast(cache.read(file)) if self.cache else None
         cached = size is not None and size in allowed and search.fits(size)
@@ -226,10 +220,10 @@ class BatchSizeFinder(Callback):
             size = search.find(self.sizes.get("train", 2))
         self.trials[split.name] = trials = [trial for _, trial in sorted(search.trials.items())]
         if size is None:
+            advice = "Try mixed precision, activation checkpointing, or shorter samples."
             raise InputError(
                 f"BatchSizeFinder: no {split.name} batch size works. At {trials[0].size}: "
-                f"{trials[0].failure}. If memory is the cause, try mixed precision, activation "
-                "checkpointing, shorter samples or a smaller model."
+                f"{trials[0].failure}. {'' if steps.error else advice}".rstrip()
             ) from steps.error
         if self.cache and trainer.is_global_zero and not search.out_of_time:
             cache.write(file, size)
@@ -238,12 +232,12 @@ class BatchSizeFinder(Callback):
         say(trainer, trial_table(split.name, trials, size, search.spent_sec, note))
         return search.spent_sec
 
-    def _largest_allowed(self, trainer: Trainer, split: Split) -> int:
-        most = min(self.max_batch_size, split.samples)
-        interval = trainer.val_check_interval
-        if split.name == "val":
-            if isinstance(trainer.limit_val_batches, int):  # or more samples would be validated
-                most = min(most, split.configured or most)
-        elif isinstance(interval, int) and trainer.check_val_every_n_epoch and not self._held:
-            most = min(most, split.samples / interval)  # an epoch must hold that many batches
-        return max(1, int(most))
+
+def _keep_validation_in_the_epoch(
+    trainer: Trainer, inner: Callable[[Any], Any], loader: Any
+) -> Any:
+    """A scaled `val_check_interval` can come out just longer than the epoch."""
+    interval, batches = trainer.val_check_interval, sized_len(loader)
+    if trainer.training and trainer.check_val_every_n_epoch and isinstance(interval, int):
+        trainer.val_check_interval = min(interval, batches or interval)
+    return inner(loader)

@@ -6,18 +6,20 @@ from lightning.pytorch import Trainer
 
 from lit_optim.callbacks.base import tensorboards
 from lit_optim.hardware.memory import GIB
+from lit_optim.tables import align
+from lit_optim.trial.sizing import BATCH_SIZE_NAMES
 from lit_optim.trial.steps import Trial
 
 
 def trial_table(split: str, trials: list[Trial], chosen: int, seconds: float, note: str) -> str:
     details = ", ".join(filter(None, (f"{seconds:.1f} s", note)))
-    lines = [f"BatchSizeFinder: {split} batch size {chosen} ({details})"]
-    lines.append(f"{'size':>8}{'samples/s':>13}{'GiB':>8}")
+    rows = [["size", "samples/s", "GiB", ""]]
     for trial in trials:
-        figures = f"{trial.rate:13,.1f}{trial.memory_bytes / GIB:8.2f}" if trial.rates else " " * 21
-        remark = trial.failure or ("chosen" if trial.size == chosen else "")
-        lines.append(f"{trial.size:8}{figures}  {remark}".rstrip())
-    return "\n".join(lines)
+        figures = (
+            [f"{trial.rate:,.1f}", f"{trial.memory_bytes / GIB:.2f}"] if trial.rates else ["", ""]
+        )
+        rows.append([str(trial.size), *figures, trial.failure or "chosen" * (trial.size == chosen)])
+    return f"BatchSizeFinder: {split} batch size {chosen} ({details})\n{align(rows, range(3))}"
 
 
 def draw_trials(trainer: Trainer, trials: dict[str, list[Trial]]) -> None:
@@ -37,9 +39,10 @@ def update_saved_config(trainer: Trainer, sizes: dict[str, int], held: int | Non
             continue
         config = saver.config
         updates: dict[str, Any] = {
-            f"{section}{inner}.batch_size": sizes["train"]
+            f"{section}{inner}.{name}": sizes["train"]
             for section in ("data", "model")
             for inner in ("", ".init_args")
+            for name in BATCH_SIZE_NAMES
         }
         for name in ("accumulate_grad_batches", "val_check_interval", "limit_train_batches"):
             if held and isinstance(getattr(trainer, name), int):

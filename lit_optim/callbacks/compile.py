@@ -10,8 +10,8 @@ from lightning.pytorch import LightningModule, Trainer
 from torch import nn
 from torchmetrics import Metric
 
-from lit_optim.callbacks.base import Callback, log_metrics, say
-from lit_optim.errors import InputError, require
+from lit_optim.callbacks.base import Callback, log_metrics, say, submodule
+from lit_optim.errors import require
 from lit_optim.hardware.compiler import compiled_so_far
 
 # With static shapes each new shape is a graph. torch stops compiling after 8 by default.
@@ -67,9 +67,12 @@ class Compile(Callback):
         self._targets: list[nn.Module] = []
         self._originals: list[tuple[nn.Module, str, Any]] = []
 
+    def applies_to(self, device: torch.device) -> bool:
+        return self.devices is None or device.type in self.devices
+
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self.seconds, self.graphs, self.recompilations = 0.0, 0, 0
-        wanted = self.devices is None or trainer.strategy.root_device.type in self.devices
+        wanted = self.applies_to(trainer.strategy.root_device)
         self._targets = list(self._find_targets(pl_module)) if wanted else []
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
@@ -110,13 +113,7 @@ class Compile(Callback):
             yield pl_module
             yield from _callable_children(pl_module)
         for name in self.modules or []:
-            try:
-                yield pl_module.get_submodule(name)
-            except AttributeError as error:
-                children = [child for child, _ in pl_module.named_children()]
-                raise InputError(
-                    f"Compile: the model has no submodule {name!r}. Its children are {children}."
-                ) from error
+            yield submodule(pl_module, name, "Compile")
 
     def _compiled(self, trainer: Trainer, module: nn.Module) -> Callable[..., Any]:
         eager = module.forward

@@ -11,14 +11,17 @@ from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor
 from torch.optim import Optimizer
 
+from lit_optim import internals
 from lit_optim.callbacks.base import Callback, log_metrics, run_folder, say
 from lit_optim.diagnosis import replay
 from lit_optim.diagnosis.nonfinite import Cause, RecordedStep, find_cause
 from lit_optim.errors import TrainingStopped, require, require_positive
 from lit_optim.patching import Patches
+from lit_optim.training.batches import with_own_containers
 from lit_optim.training.precision import loss_scaler, reset_scaler
 from lit_optim.training.randomness import get_random_state
 from lit_optim.training.ranks import gather
+from lit_optim.training.running_state import RunningState, has_running_state
 
 MAX_RECORDED_BATCHES = 1024  # of one optimizer step
 
@@ -30,7 +33,7 @@ class _SkipStep(Exception):
 class NaNGuard(Callback):
     """Skips, on all ranks, each optimizer step whose loss or gradient is not finite.
 
-    Buffers, such as BatchNorm's statistics, are put back too. The first few such steps are run
+    Buffers and metrics are put back too. The first few such steps are run
     again to name the module at fault, and are saved under `nan_guard/` for `NaNGuard.replay`.
     The check reads one value from the device at each optimizer step.
 
@@ -68,7 +71,7 @@ class NaNGuard(Callback):
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._folder = f"{run_folder(trainer)}/nan_guard"
         self._device = trainer.strategy.root_device
-        self._owners = [m for m in pl_module.modules() if next(m.buffers(False), None) is not None]
+        self._owners = list(filter(has_running_state, pl_module.modules()))
         self._in_a_row: Counter[int] = Counter()  # by optimizer
         self._losses: list[Tensor] = []
         self._stepped, self._skipped, self._checking = True, False, True
@@ -80,16 +83,11 @@ class NaNGuard(Callback):
             check = functools.partial(self._check_unwrapped_step, trainer)
             self._hooks = [each.register_step_pre_hook(check) for each in trainer.optimizers]
 
-    def on_train_batch_start(self, *_: Any, **__: Any) -> None:
+    def on_train_batch_start(self, trainer: Trainer, *_: Any, **__: Any) -> None:
         if self._stepped:
             self._stepped = False
             self._steps: list[RecordedStep] = []
-            self._buffers = [
-                (owner, name, buffer.detach().clone())
-                for owner in self._owners
-                for name, buffer in owner.named_buffers(recurse=False)
-                if not torch.nn.parameter.is_lazy(buffer)
-            ]
+            self._before: RunningState | None = RunningState(self._stateful(trainer))
 
     def on_before_backward(
         self, trainer: Trainer, pl_module: LightningModule, loss: Tensor
@@ -106,7 +104,7 @@ class NaNGuard(Callback):
         if not self._skipped:
             return
         self._skipped = False
-        self._restore_buffers()
+        self._restore(trainer)
         self.skipped_steps += 1
         log_metrics(trainer, {"nan_guard/skipped_steps": self.skipped_steps})
         message = f"NaNGuard: skipped step {trainer.global_step}, whose {self._what} was not finite"
@@ -126,7 +124,7 @@ class NaNGuard(Callback):
         self._patches.undo()
         while self._hooks:
             self._hooks.pop().remove()
-        self._steps, self._buffers, self._owners = [], [], []
+        self._steps, self._before, self._owners = [], None, []
 
     def on_exception(self, *_: Any) -> None:
         self.on_train_end()
@@ -138,7 +136,7 @@ class NaNGuard(Callback):
         self.skipped_steps = state_dict["skipped_steps"]
 
     def _record(self, inner: Callable[..., Any], *args: Any) -> Any:
-        step = RecordedStep(args, get_random_state(self._device))
+        step = RecordedStep(with_own_containers(args), get_random_state(self._device))
         output = inner(*args)
         if len(self._steps) < MAX_RECORDED_BATCHES:
             self._steps.append(step)
@@ -182,12 +180,15 @@ class NaNGuard(Callback):
         self._skipped, self._what = True, "gradient" if all(losses_ok) else "loss"
         for parameter in parameters:
             parameter.grad = None
-        self._restore_buffers()
+        self._restore(trainer)
         return True
 
-    def _restore_buffers(self) -> None:
-        for owner, name, saved in self._buffers:
-            getattr(owner, name).data = saved.clone()
+    def _stateful(self, trainer: Trainer) -> list[Any]:
+        return [*self._owners, *internals.epoch_accumulators(trainer)]
+
+    def _restore(self, trainer: Trainer) -> None:
+        if self._before:
+            self._before.restore(self._stateful(trainer))
 
     def _examine(self, trainer: Trainer) -> str:
         path = f"{self._folder}/step_{trainer.global_step}_rank_{trainer.global_rank}.pt"

@@ -23,7 +23,7 @@ ADVICE = (
 
 
 class OOMGuard(Callback):
-    """Splits a training or validation batch that runs out of memory, and goes on.
+    """Splits a training or evaluation batch that runs out of memory, and goes on.
 
     The gradient is the same for a loss that is a mean over samples. If the batch cannot be split,
     all ranks stop, with `checkpoints/oom.ckpt` to resume from.
@@ -45,7 +45,7 @@ class OOMGuard(Callback):
         if stage == "fit":
             self.split_batches = 0
 
-    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._path = f"{run_folder(trainer)}/checkpoints/oom.ckpt"
         self._signal = StopSignal(trainer)
         self._accumulations = Accumulations(pl_module)
@@ -53,12 +53,19 @@ class OOMGuard(Callback):
         self._reason: str | None = None
         self._updating = False
 
-        def validate(inner: Callable[..., Any], batch: Any, *args: Any) -> Any:
+        def evaluate(inner: Callable[..., Any], batch: Any, *args: Any) -> Any:
             return self._run(trainer, internals.Step(batch, lambda part: inner(part, *args)))
 
         internals.take_over_training_steps(self._patches, trainer, lambda s: self._run(trainer, s))
         internals.around_logging(self._patches, trainer, self._log)
-        self._patches.wrap(trainer.strategy, "validation_step", validate)
+        for method in ("validation_step", "test_step"):
+            self._patches.wrap(trainer.strategy, method, evaluate)
+
+    def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._signal is None:
+            self.on_fit_start(trainer, pl_module)
+
+    on_test_start = on_validation_start
 
     def on_before_optimizer_step(self, *_: Any, **__: Any) -> None:
         self._updating = True
@@ -66,7 +73,7 @@ class OOMGuard(Callback):
     def on_train_batch_end(self, *_: Any, **__: Any) -> None:
         self._updating = False
 
-    def on_train_end(self, *_: Any) -> None:
+    def teardown(self, *_: Any, **__: Any) -> None:
         self._close()
 
     def on_exception(
@@ -88,17 +95,13 @@ class OOMGuard(Callback):
         self.split_batches = state_dict["split_batches"]
 
     def _run(self, trainer: Trainer, step: internals.Step) -> Any:
-        def split(batch: Any) -> list[tuple[Any, int]]:
-            if self.split:
-                return self.split(batch)
-            loader = trainer.train_dataloader if trainer.training else trainer.val_dataloaders
-            return halves(
-                batch, getattr(loader, "batch_size", None) if batch is step.batch else None
-            )
+        def split(batch: Any, size: int | None) -> list[tuple[Any, int]]:
+            return self.split(batch) if self.split else halves(batch, size)
 
+        loader = trainer.train_dataloader if trainer.training else None
         self._running = running = SplitStep(trainer, step, split, self._accumulations)
         try:
-            outputs = running.run(step.batch)
+            outputs = running.run(step.batch, getattr(loader, "batch_size", None))
         except CannotSplit as reason:
             self._reason = str(reason)
             raise torch.OutOfMemoryError(str(reason.__cause__ or "Out of memory.")) from reason
@@ -141,6 +144,8 @@ class OOMGuard(Callback):
             f"OOMGuard: rank {trainer.global_rank} ran out of memory at step "
             f"{trainer.global_step}, and splitting cannot help: {reason}. {ADVICE}"
         )
+        if trainer.state.fn != "fit" or trainer.sanity_checking:
+            return message
         if self._updating and not manual:
             return f"{message} The weights may be half updated, so they are not saved."
         try:

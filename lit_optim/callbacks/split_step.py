@@ -13,7 +13,8 @@ from torch.nn.parallel import DistributedDataParallel
 from torchmetrics import Metric
 
 from lit_optim.hardware import memory
-from lit_optim.internals import Step
+from lit_optim.internals import Step, batch_value
+from lit_optim.training.batches import versions, with_own_containers
 from lit_optim.training.ranks import without_collectives
 from lit_optim.training.splitting import CannotSplit, join
 from lit_optim.trial.snapshot import Snapshot
@@ -65,7 +66,7 @@ class SplitStep:
         self,
         trainer: Trainer,
         step: Step,
-        split: Callable[[Any], list[tuple[Any, int]]],
+        split: Callable[[Any, int | None], list[tuple[Any, int]]],
         accumulations: Accumulations,
     ) -> None:
         self.trainer = trainer
@@ -87,14 +88,23 @@ class SplitStep:
             self._logged.add(name)
             inner(hook, name, value, **options)
         elif name not in self._logged:
-            self._calls.append((name, value, options, inner, hook))
+            shown = batch_value(value) if isinstance(value, Metric) else None
+            self._calls.append((name, value, shown, options, inner, hook))
 
-    def run(self, batch: Any, share: float = 1.0, last: bool = True, counted: bool = False) -> Any:
+    def run(
+        self,
+        batch: Any,
+        size: int | None,
+        share: float = 1.0,
+        last: bool = True,
+        counted: bool = False,
+    ) -> Any:
         """The outputs for `batch`, which is `share` of the whole.
 
         It is `counted` if its forward pass has run before, and only its gradients are missing.
         """
         outputs, forward_done = None, False
+        unchanged, before = with_own_containers(batch), versions(batch)
         try:
             with self._ddp.no_sync() if self._ddp and not last else contextlib.nullcontext():
                 outputs, forward_done = self._forward(batch, share, last, counted), True
@@ -106,7 +116,9 @@ class SplitStep:
             if forward_done and last and self._ddp and self._ddp.require_backward_grad_sync:
                 raise CannotSplit("the ranks were already exchanging its gradients") from error
             try:
-                pieces = self.split(batch)
+                if versions(unchanged) != before:
+                    raise CannotSplit("the step had already changed its batch in place")
+                pieces = self.split(unchanged, size)
                 if len(pieces) < 2:
                     raise CannotSplit("a single sample does not fit")
             except CannotSplit as reason:
@@ -118,14 +130,16 @@ class SplitStep:
         self.parts += len(pieces) - 1
         if self._ddp:  # the failed pass has shared the buffers
             self._ddp.require_forward_param_sync = False
-        shares = [size / sum(size for _, size in pieces) for _, size in pieces]
+        shares = [rows / sum(rows for _, rows in pieces) for _, rows in pieces]
         with contextlib.ExitStack() as stack:
             if forward_done:  # metrics and running statistics have seen these samples
                 stack.enter_context(Snapshot(self.trainer.lightning_module, parameters=False))
                 stack.enter_context(self.accumulations.not_twice())
             results = [
-                self.run(piece, share * part, last and n == len(pieces), counted or forward_done)
-                for n, ((piece, _), part) in enumerate(zip(pieces, shares, strict=True), 1)
+                self.run(
+                    piece, rows, share * part, last and n == len(pieces), counted or forward_done
+                )
+                for n, ((piece, rows), part) in enumerate(zip(pieces, shares, strict=True), 1)
             ]
         return outputs if forward_done else join(results, shares)
 
@@ -160,14 +174,16 @@ def _detached(outputs: Any) -> Any:
 
 
 def _log_once(name: str, calls: list[tuple[Any, ...]]) -> None:
-    shares, values, options, logs, hooks = zip(*calls, strict=True)
+    shares, values, shown, options, logs, hooks = zip(*calls, strict=True)
     value, merged = values[-1], dict(options[-1])
-    if not isinstance(value, Metric):
+    if isinstance(value, Metric):
+        batch_value(value, join(shown, shares))
+    else:
         reduction = getattr(merged["reduce_fx"], "__name__", merged["reduce_fx"]).lower()
         if reduction in ("sum", "max", "min"):
             value = getattr(torch.stack(values), reduction)()
         else:
-            value = join(values, shares)
+            value = join([value.float() for value in values], shares)
     if merged["batch_size"] is not None:
         merged["batch_size"] = sum(option["batch_size"] for option in options)
     logs[-1](hooks[-1], name, value, **merged)

@@ -9,12 +9,9 @@ import torch
 from lightning.pytorch import Trainer
 from torch import Tensor
 
-from lit_optim import internals
-from lit_optim.patching import Patches
 from lit_optim.training.batches import named_tensors
 from lit_optim.training.randomness import set_random_state
-from lit_optim.training.ranks import alone
-from lit_optim.trial.snapshot import Snapshot
+from lit_optim.trial.rerun import rerun
 
 OUTSIDE_MODULES = "training_step"
 
@@ -40,29 +37,14 @@ class Cause(NamedTuple):
 def find_cause(trainer: Trainer, steps: Sequence[RecordedStep]) -> Cause | None:
     """None if everything is finite this time. The model and the run are left as they were."""
     module, device = trainer.lightning_module, trainer.strategy.root_device
-    manual = not module.automatic_optimization
-    schedulers = [config.scheduler for config in trainer.lr_scheduler_configs]
-    roots = [module, *trainer.optimizers, *schedulers] if manual else [module]
     with contextlib.ExitStack() as stack:
-        stack.enter_context(Snapshot(*roots, device=device))
-        stack.enter_context(alone(trainer))
         stack.enter_context(torch.compiler.set_stance("force_eager"))
         watch = _Watch(module, stack)
-        patches = Patches()
-        stack.callback(patches.undo)
-        internals.around_logging(patches, trainer, lambda *_, **__: None)
-        patches.wrap(trainer.strategy, "backward", watch.backward)
-        patches.wrap(trainer.strategy, "optimizer_step", lambda _, __, closure, **___: closure())
-        module.zero_grad()
+        step = stack.enter_context(rerun(trainer, watch.backward))
         for args, random_state in steps:
             set_random_state(device, random_state)
             watch.begin(args[0])
-            with torch.enable_grad():
-                with trainer.precision_plugin.train_step_context():
-                    output = internals.call_module(trainer, "training_step", *args)
-                loss = output["loss"] if isinstance(output, dict) and not manual else output
-                if not manual and loss is not None:
-                    watch.backward(None, loss, None)
+            step(*args)
             if watch.cause:
                 break
     return watch.cause
@@ -83,7 +65,7 @@ class _Watch:
         self._first_bad: Cause | None = None
         self._bad_batch = _is_bad(batch)
 
-    def backward(self, _: Any, loss: Tensor, optimizer: Any, *args: Any, **kwargs: Any) -> Tensor:
+    def backward(self, loss: Tensor, *args: Any, **kwargs: Any) -> None:
         # Masks and missing labels make harmless NaNs, so the forward pass is blamed by its loss.
         if not self.cause and not loss.isfinite().all():
             outside = "the batch holds" if self._bad_batch else "no module gave"
@@ -91,7 +73,6 @@ class _Watch:
             self.cause = self._first_bad or Cause(OUTSIDE_MODULES, "forward", detail)
         self._claim(loss)
         loss.backward(*args, **kwargs)
-        return loss.detach()
 
     def _enter(self, name: str, module: torch.nn.Module, args: Any, kwargs: Any) -> None:
         self._claim((args, kwargs))

@@ -2,7 +2,6 @@
 
 import collections
 import dataclasses
-import importlib
 import sys
 from collections.abc import Mapping, Sequence
 from types import SimpleNamespace
@@ -16,6 +15,7 @@ from torch import Tensor
 
 from lit_optim.diagnosis.nonfinite import Cause, RecordedStep, find_cause
 from lit_optim.errors import InputError, require
+from lit_optim.namespaces import trainer_class_for
 from lit_optim.patching import Patches
 from lit_optim.training import checkpoints
 
@@ -35,12 +35,10 @@ def save(path: str, trainer: Trainer, steps: Sequence[RecordedStep]) -> None:
 def replay(path: str, model: LightningModule, **trainer_options: Any) -> Cause | None:
     record = checkpoints.load(path)
     require("steps" in record, f"{path} is a checkpoint, not a step that NaNGuard saved.")
-    base = next(kind for kind in type(model).__mro__ if kind.__name__ == "LightningModule")
-    namespace = importlib.import_module(base.__module__.removesuffix(".core.module"))
     options = {"precision": record["precision"], "accelerator": record["accelerator"], "devices": 1}
     quiet = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar"), False)
     datamodule = trainer_options.pop("datamodule", None)
-    trainer = namespace.Trainer(
+    trainer = trainer_class_for(model)(
         **options | quiet | trainer_options, max_steps=1, limit_val_batches=0
     )
     trainer.callbacks = []

@@ -1,14 +1,24 @@
 """Operations whose fastest form depends on the device."""
 
+import contextlib
 import math
+from collections.abc import Iterator
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 # Up to this many keys, plain matmuls beat the CPU's fused attention, whose backward pass is slow.
 SHORT_ATTENTION_KEYS = 256
+
+ATTENTION_KERNELS = {
+    "math": SDPBackend.MATH,
+    "flash": SDPBackend.FLASH_ATTENTION,
+    "efficient": SDPBackend.EFFICIENT_ATTENTION,
+    "cudnn": SDPBackend.CUDNN_ATTENTION,
+}
 
 
 def attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None = None) -> Tensor:
@@ -43,3 +53,27 @@ def dropout(x: Tensor, p: float) -> Tensor:
         return F.dropout(x, p)
     noise = _random_int16(torch.randint(2**62, ()), x.numel()).view(x.shape)
     return x * (noise >= round(p * 2**16) - 2**15) * (1 / (1 - p))
+
+
+@contextlib.contextmanager
+def preferring_attention(kernel: str) -> Iterator[None]:
+    """Plain matmuls stand behind `kernel`, and stay in half precision as the fused kernels do."""
+    switches = torch.backends.cuda  # despite the name, this one covers the CPU too
+    before = switches.fp16_bf16_reduction_math_sdp_allowed()
+    switches.allow_fp16_bf16_reduction_math_sdp(True)
+    try:
+        order = list(dict.fromkeys([ATTENTION_KERNELS[kernel], SDPBackend.MATH]))
+        with sdpa_kernel(order, set_priority=True):
+            yield
+    finally:
+        switches.allow_fp16_bf16_reduction_math_sdp(before)
+
+
+@contextlib.contextmanager
+def tf32_matmuls() -> Iterator[None]:
+    before = torch.get_float32_matmul_precision()
+    torch.set_float32_matmul_precision("high")
+    try:
+        yield
+    finally:
+        torch.set_float32_matmul_precision(before)

@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import functools
 import gc
 import platform
 import sys
@@ -26,9 +27,11 @@ CGROUP_FILES = {
     "memory": ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
 }
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from glibc's malloc.h
+_keeping = threading.Event()
 _LINUX = sys.platform == "linux"
 
 
+@functools.cache
 def _glibc() -> ctypes.CDLL | None:
     return ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
 
@@ -42,6 +45,12 @@ def keep_freed_memory() -> None:
     if libc := _glibc():
         libc.mallopt(_M_MMAP_THRESHOLD, GIB)
         libc.mallopt(_M_TRIM_THRESHOLD, -1)
+        _keeping.set()
+
+
+def could_keep_freed_memory() -> bool:
+    """Whether `keep_freed_memory` would change anything."""
+    return _glibc() is not None and not _keeping.is_set()
 
 
 def is_out_of_memory(error: BaseException) -> bool:

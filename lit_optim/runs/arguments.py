@@ -6,7 +6,6 @@ import re
 from pathlib import Path
 from typing import Any
 
-import lit_optim
 from lit_optim.errors import require
 from lit_optim.training import checkpoints
 
@@ -15,7 +14,7 @@ HYPERPARAMETER_KEYS = {"model": "hyper_parameters", "data": "datamodule_hyper_pa
 
 def recipes() -> dict[str, Path]:
     """The shipped recipes: inside the package in a wheel, and beside it in a clone."""
-    package = Path(lit_optim.__file__).parent
+    package = Path(__file__).parents[1]
     folder = package / "configs" if (package / "configs").is_dir() else package.parent / "configs"
     return {path.stem: path for path in sorted(folder.glob("*.yaml"))}
 

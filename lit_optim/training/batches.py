@@ -1,6 +1,7 @@
 """Looking into batches of any form: tensors, dicts, dataclasses, tuples, lists of named pairs."""
 
-from collections.abc import Mapping
+import copy
+from collections.abc import Mapping, MutableMapping
 from typing import Any, NamedTuple
 
 import torch
@@ -63,3 +64,19 @@ def count_batch(tensors: list[tuple[str, Tensor]]) -> BatchCount:
         return BatchCount(samples, (labels != IGNORED_LABEL).sum(), labels.numel())
     ids = next((tensor for name, tensor in sequences if name == "input_ids"), None)
     return BatchCount(samples) if ids is None else BatchCount(samples, ids.numel(), ids.numel())
+
+
+def with_own_containers(batch: Any) -> Any:
+    """The same tensors in new containers, which a step's `pop` or assignment does not reach."""
+    if type(batch) in (list, tuple):
+        return type(batch)(map(with_own_containers, batch))
+    if isinstance(batch, MutableMapping):
+        copied = copy.copy(batch)
+        copied.update({key: with_own_containers(value) for key, value in batch.items()})
+        return copied
+    return copy.copy(batch) if hasattr(batch, "__dataclass_fields__") else batch
+
+
+def versions(batch: Any) -> list[int]:
+    """They differ after any of the batch's tensors has been changed in place."""
+    return [tensor._version for _, tensor in named_tensors(batch) if not tensor.is_inference()]

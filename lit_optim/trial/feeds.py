@@ -15,6 +15,7 @@ from torch.utils.data import (
     IterableDataset,
     RandomSampler,
     SequentialSampler,
+    Subset,
 )
 
 from lit_optim import internals
@@ -54,10 +55,16 @@ class SampleFeed:
         self.samples = math.inf if known is None else known
 
         samples = _stream(loader) if streaming else _spread(loader)
+        # A data set that fetches whole batches is asked for each, so keys stand in for samples.
+        fetch = None if streaming else _batch_fetcher(loader.dataset)
+        if fetch:
+            self.collate = lambda keys: loader.collate_fn(fetch(keys))
+        elif not streaming:
+            samples = (loader.dataset[key] for key in samples)
         start, extents = time.perf_counter(), []
         self.longest, longest, total = None, -1, 0
         for sample in samples:
-            extents.append(size := extent(sample))
+            extents.append(size := extent(fetch([sample]) if fetch else sample))
             if streaming or len(self.pool) < POOL_SAMPLES:
                 self.pool.append(sample)
                 total += size
@@ -139,19 +146,20 @@ def extent(item: Any) -> int:
 
 class _Continued(IterableDataset):
     def __init__(self, dataset: Any, unread: Iterator[Any]) -> None:
-        self.dataset = dataset
-        self.unread: Iterator[Any] | None = unread
+        vars(self).update(_source=dataset, _unread=unread)
 
     def __iter__(self) -> Iterator[Any]:
         # Lightning may open a loader and drop it unread, so the stream is taken at the first item.
-        samples, self.unread = self.unread or self.dataset, None
-        yield from samples
+        yield from vars(self).pop("_unread", self._source)
 
     def __len__(self) -> int:
-        return len(self.dataset)
+        return len(self._source)
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(vars(self).get("dataset"), name)
+        return getattr(vars(self).get("_source"), name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self._source, name, value)
 
 
 def _rows(batches: list[Any]) -> int:
@@ -180,7 +188,7 @@ def _stream(loader: DataLoader) -> Iterator[Any]:
 
 
 def _spread(loader: DataLoader) -> Iterator[Any]:
-    """Samples from all over the data set. Its ends come early, in case it is sorted by length."""
+    """Keys from all over the data set. Its ends come early, in case it is sorted by length."""
     keys: Iterable[Any] = loader.batch_sampler.sampler  # type: ignore[union-attr]
     if type(keys) in (SequentialSampler, RandomSampler):
         size = len(loader.dataset)  # type: ignore[arg-type]
@@ -188,4 +196,11 @@ def _spread(loader: DataLoader) -> Iterator[Any]:
         ends = {0, size - 1} if size else set()
         middle = (key for n in range(size) if (key := n * stride % size) not in ends)
         keys = itertools.chain(ends, middle)
-    return (loader.dataset[key] for key in keys)
+    return iter(keys)
+
+
+def _batch_fetcher(dataset: Any) -> Callable[[list[Any]], Any] | None:
+    whole = dataset
+    while type(whole) is Subset:
+        whole = whole.dataset
+    return dataset.__getitems__ if getattr(whole, "__getitems__", None) else None

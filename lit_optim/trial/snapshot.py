@@ -15,12 +15,14 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from lit_optim import namespaces
 from lit_optim.training.randomness import get_random_state, set_random_state
 
 # Base classes by name, to match both of Lightning's namespaces.
 OUTSIDE_WORLD = {
     "Trainer", "Callback", "Logger", "Profiler", "SummaryWriter", "_MultiProcessingDataLoaderIter",
 }  # fmt: skip
+GENERATORS = (torch.Generator, np.random.RandomState, np.random.Generator, random.Random)
 DATA_HOLDERS = {"Dataset", "DataLoader", "LightningDataModule"}
 # Past these sizes a container or a loose tensor is taken for data, which a step only reads.
 MAX_ITEMS, MAX_BYTES = 2_000, 2**26
@@ -42,6 +44,7 @@ class Snapshot:
     def __init__(
         self, *roots: Any, device: torch.device | None = None, parameters: bool = True
     ) -> None:
+        self.generators = 0  # of random numbers, among the objects
         self._parameters = parameters
         self._undo: list[Callable[[], Any]] = []
         self._tees: dict[int, tuple[Any, Any]] = {}
@@ -53,7 +56,7 @@ class Snapshot:
         while model or data:
             is_data = not model
             item = (model or data).pop()
-            kinds = _kinds(type(item))
+            kinds = namespaces.kinds(item)
             if id(item) in seen or (kinds & OUTSIDE_WORLD and not any(item is r for r in roots)):
                 continue
             seen[id(item)] = item
@@ -76,6 +79,7 @@ class Snapshot:
     def _record(self, item: Any, is_data: bool) -> Iterator[Any]:
         """Note how to restore `item` itself, and yield what it refers to."""
         kind = type(item)
+        self.generators += issubclass(kind, GENERATORS)
         if issubclass(kind, Tensor):
             self._record_tensor(
                 item, not is_data and item.nbytes <= MAX_BYTES if _is_dense(item) else False
@@ -132,10 +136,6 @@ class Snapshot:
                 self._later(tensor.requires_grad_, tensor.requires_grad)
         if wanted:
             self._later(_refill_tensor, tensor, tensor.data, tensor.data.to("cpu", copy=True))
-
-
-def _kinds(kind: type) -> set[str]:
-    return {base.__name__ for base in kind.__mro__}
 
 
 def _has_own_state(kind: type) -> bool:

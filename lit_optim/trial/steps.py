@@ -28,6 +28,12 @@ OUT_OF_MEMORY, TOO_FEW = "out of memory", "too few samples"
 # Fast steps are repeated for this long. A slow one is timed from its first run.
 TIMING_SEC, SLOW_STEP_SEC = 0.05, 1.0
 PRETENDED_EPOCH_BATCHES = 10_000
+HOOKS_INSIDE_A_STEP = (
+    "on_before_zero_grad",
+    "on_before_backward",
+    "on_after_backward",
+    "on_before_optimizer_step",
+)
 
 
 @dataclass
@@ -46,18 +52,40 @@ class Trial:
 
 
 @contextlib.contextmanager
-def rehearsal(trainer: Trainer, train: Split, effective: int | None) -> Iterator["Rehearsal"]:
+def rehearsal(
+    trainer: Trainer, splits: list[Split], effective: int | None
+) -> Iterator["Rehearsal"]:
     """Call it just before the strategy is set up: the model is whole, and not yet wrapped."""
     strategy = trainer.strategy
     trainer.precision_plugin.convert_module(trainer.lightning_module)
     strategy.model_to_device()
     patches = Patches()
-    with Snapshot(trainer, device=strategy.root_device):
-        try:
-            yield Rehearsal(trainer, train, effective, patches)
-        finally:
-            patches.undo()
+    with Snapshot(trainer, device=strategy.root_device), contextlib.ExitStack() as stack:
+        stack.callback(patches.undo)
+        for callback, hook in itertools.product(trainer.callbacks, HOOKS_INSIDE_A_STEP):  # type: ignore[attr-defined]
+            patches.wrap(callback, hook, lambda *_: None)
+        trainer.loggers = [_MuteLogger(logger) for logger in trainer.loggers]
+        trainer.accumulate_grad_batches = 1
+        for split in splits:
+            internals.pretend_loaded(trainer, split.name, split.loaders, PRETENDED_EPOCH_BATCHES)
+        strategy.setup_optimizers(trainer)
+        # They may be objects that the real run gets too, as LightningCLI's are.
+        schedulers = [config.scheduler for config in trainer.lr_scheduler_configs]
+        stack.enter_context(Snapshot(*trainer.optimizers, *schedulers, parameters=False))
+        yield Rehearsal(trainer, effective, patches)
     memory.release(strategy.root_device)
+
+
+class _MuteLogger(DummyLogger):
+    """Records nothing, and knows the real logger's folders."""
+
+    def __init__(self, real: Any) -> None:
+        super().__init__()
+        self._real = real
+
+    log_dir = property(lambda self: self._real.log_dir)
+    save_dir = property(lambda self: self._real.save_dir)
+    root_dir = property(lambda self: self._real.root_dir)
 
 
 class Rehearsal:
@@ -67,9 +95,7 @@ class Rehearsal:
         effective: Samples per rank and optimizer step, if accumulation is to hold that constant.
     """
 
-    def __init__(
-        self, trainer: Trainer, train: Split, effective: int | None, patches: Patches
-    ) -> None:
+    def __init__(self, trainer: Trainer, effective: int | None, patches: Patches) -> None:
         self.trainer = trainer
         self.effective = effective
         self.device = trainer.strategy.root_device
@@ -92,11 +118,6 @@ class Rehearsal:
         self.reserved_bytes = copies * gradient_bytes
         self._sync_sec = self._time_all_reduce(gradient_bytes) if trainer.world_size > 1 else 0.0
 
-        trainer.callbacks = []  # type: ignore[attr-defined]
-        trainer.loggers = [DummyLogger()] if trainer.loggers else []
-        trainer.accumulate_grad_batches = 1
-        internals.pretend_loaded(trainer, train.loaders, PRETENDED_EPOCH_BATCHES)
-        trainer.strategy.setup_optimizers(trainer)
         for hook in ("on_fit_start", "on_train_start", "on_train_epoch_start"):
             internals.call_module(trainer, hook)
         patches.wrap(trainer.precision_plugin, "post_backward", self._note_backward_end)

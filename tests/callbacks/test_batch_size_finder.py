@@ -402,3 +402,97 @@ def test_finds_a_gpus_real_limit():
     fitted(Hungry(), finder, train=loader(8192), accelerator="cuda", devices=1, max_steps=3)
     total = torch.cuda.get_device_properties().total_memory
     assert total / 2 < max(t.memory_bytes for t in finder.trials["train"]) <= total
+
+
+def test_an_optimizer_that_was_built_beforehand_keeps_no_trace():
+    def model():
+        built = Regressor()
+        optimizer = torch.optim.Adam(built.parameters())
+        schedule = torch.optim.lr_scheduler.StepLR(optimizer, 1)
+        built.configure_optimizers = lambda: ([optimizer], [schedule])
+        return built
+
+    assert_identical(run(model(), Data(4), largest(max_batch_size=32)), run(model(), Data(32)))
+
+
+def test_a_stream_shuffles_anew_in_each_epoch():
+    class Shuffled(IterableDataset):
+        def __init__(self):
+            self.random, self.epoch = random.Random(0), 0
+
+        def __iter__(self):
+            order = self.random.sample(range(64), 64)
+            return (rows()[(index + self.epoch) % 64] for index in order)
+
+    class Streamed(Data):
+        def train_dataloader(self):
+            return DataLoader(Shuffled(), self.hparams.batch_size)
+
+    def fit(size, *callbacks):
+        def next_epoch(trainer, _):
+            trainer.train_dataloader.dataset.epoch += 1
+
+        return run(Regressor(), Streamed(size), *callbacks, Hooks(on_train_epoch_end=next_epoch))
+
+    assert_identical(fit(4, largest(max_batch_size=16)), fit(16))
+
+
+def test_a_module_may_ask_its_trainer_and_its_hooks_about_the_run():
+    class Curious(Regressor):
+        def train_dataloader(self):
+            return loader(64, 4)
+
+        val_dataloader = train_dataloader
+
+        def configure_optimizers(self):
+            self.batches = len(self.train_dataloader())
+            return super().configure_optimizers()
+
+        def loss(self, batch):
+            trainer = self.trainer
+            assert Path(self.logger.log_dir) and trainer.checkpoint_callback
+            assert len(trainer.val_dataloaders) and trainer.num_val_batches[0]
+            return super().loss(batch)
+
+    model, options = Curious(), {"logger": TensorBoardLogger("."), "enable_checkpointing": True}
+    make_trainer(largest(max_batch_size=32), **options).fit(model)
+    assert model.batches == 2
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        ({"limit_val_batches": 0.25}, {"train": 256, "val": 8}),
+        ({"limit_train_batches": 0.1}, {"train": 25, "val": 256}),
+        ({"val_check_interval": 4}, {"train": 64, "val": 256}),
+    ],
+)
+def test_sizes_suit_the_trainers_settings(options, expected):
+    finder = largest()
+    make_trainer(finder, **options).fit(Regressor(), Data(8))
+    assert finder.sizes == expected | {"accumulation": 1}
+
+
+def test_a_scaled_interval_stays_within_the_epoch():
+    trainer = make_trainer(largest(effective_batch_size=16, max_batch_size=8), val_check_interval=8)
+    trainer.fit(Regressor(), loader(64), loader())
+    assert "val/loss" in trainer.callback_metrics
+
+
+def test_no_sample_is_left_alone_in_training_or_dropped_in_validation():
+    finder = largest(max_batch_size=16)
+    fitted(Regressor(), finder, train=loader(177, 10), val=loader(50, 10, drop_last=True))
+    assert (finder.sizes["train"], finder.sizes["val"]) == (15, 10)
+
+
+def test_a_data_set_that_fetches_whole_batches():
+    class Whole(list):
+        def __getitems__(self, keys):
+            return rows()[keys]
+
+    def data(size):
+        return DataLoader(Whole(range(64)), size, collate_fn=list)
+
+    assert_identical(
+        run(Regressor(), data(4), largest(max_batch_size=32)), run(Regressor(), data(32))
+    )

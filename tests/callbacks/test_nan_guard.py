@@ -4,6 +4,7 @@ import pytest
 import torch
 from lightning.pytorch.plugins import MixedPrecision
 from torch import nn
+from torchmetrics import MeanMetric
 
 from lit_optim.callbacks import EMA, NaNGuard
 from lit_optim.errors import TrainingStopped
@@ -167,3 +168,23 @@ def test_all_ranks_skip_together():
     for skipped, clean, cause in on_two_ranks(one_rank_has_a_nan):
         assert_identical(skipped, clean)
         assert cause.module == "net.0"
+
+
+@pytest.mark.parametrize("bad", [0, 3])
+def test_the_epochs_means_leave_the_step_out_and_a_popped_batch_is_examined(bad):
+    class Logging(Regressor):
+        def training_step(self, batch):
+            loss = self.loss((batch["x"], batch.pop("y")))
+            self.mean(loss)
+            self.log_dict({"loss": loss, "mean": self.mean}, on_step=False, on_epoch=True)
+            return loss
+
+    def means(data, *callbacks):
+        model, trainer = Logging(0.0), make_trainer(*callbacks)
+        model.mean = MeanMetric(nan_strategy="disable")
+        trainer.fit(model, ({"x": x, "y": y} for x, y in data))
+        return [trainer.callback_metrics[key] for key in ("loss", "mean")]
+
+    guard = NaNGuard()
+    assert_identical(means(batches([bad]), guard), means(batches(without=[bad])))
+    assert guard.cause.module == "net.0"

@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 import torch
 from torch import nn
-from torchmetrics import SumMetric
+from torchmetrics import MeanMetric, SumMetric
 
 from lit_optim.callbacks import LastCheckpoint, OOMGuard, ThroughputLogger
 from lit_optim.training import ranks
@@ -179,3 +179,44 @@ def test_every_rank_stops_promptly_with_a_checkpoint(rank, kind):
     trainer = make_trainer(max_epochs=2)
     trainer.fit(Regressor(), loader(32), ckpt_path="checkpoints/oom.ckpt")
     assert trainer.global_step == 8
+
+
+def test_a_step_that_rearranges_its_batch_gets_the_original_again():
+    class Rearranging(Cramped):
+        def training_step(self, batch):
+            batch["x"] = batch["x"] / 2
+            return self.loss((batch["x"], batch.pop("y")))
+
+    def fit(limit):
+        return fitted(Rearranging(limit), OOMGuard(), train=({"x": x, "y": y} for x, y in loader()))
+
+    torch.testing.assert_close(fit(3), fit(100))
+
+
+def test_a_batch_that_was_changed_in_place_is_not_used_again():
+    model = Cramped(3)
+    model.training_step = lambda batch: model.loss((batch[0].div_(2), batch[1]))
+    with pytest.raises(torch.OutOfMemoryError, match="changed its batch in place"):
+        fitted(model, OOMGuard())
+
+
+def test_evaluation_outside_training_with_counts_and_metric_objects():
+    class Counting(Cramped):
+        def validation_step(self, batch):
+            self.loss(batch)
+            self.mean(batch[1])
+            self.log("mean", self.mean, on_step=True)
+            return {"positive": (batch[1] > 0).sum(), "rows": len(batch[1])}
+
+        test_step = validation_step
+
+    def evaluate(limit):
+        model, outputs, logger = Counting(100, val_limit=limit), [], Record()
+        model.mean = MeanMetric()
+        keep = Hooks(on_validation_batch_end=lambda _, __, output, *___: outputs.append(output))
+        trainer = make_trainer(OOMGuard(), keep, logger=logger, num_sanity_val_steps=2)
+        trainer.fit(model, loader(), loader())
+        trainer.validate(model, loader())
+        return outputs, trainer.test(model, loader())[0]["mean_epoch"], logger.values["mean_step"]
+
+    torch.testing.assert_close(evaluate(3), evaluate(100), rtol=1e-4, atol=1e-5)

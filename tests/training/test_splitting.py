@@ -41,4 +41,12 @@ def test_lists_with_an_entry_for_each_sample_are_cut_too():
 )
 def test_refuses_what_it_would_cut_wrongly(batch):
     with pytest.raises(CannotSplit, match="pass `split`"):
-        halves(batch, loader_batch_size=4)
+        halves(batch, expected=4)
+
+
+def test_a_detection_batch_is_cut_by_image():
+    images = tuple(torch.ones(3, 4, 4) for _ in range(5))
+    targets = tuple({"boxes": torch.ones(n, 4)} for n in range(5))
+    (first, _), (second, size) = halves((images, targets))
+    assert (len(first[0]), size) == (2, 3)
+    assert [len(target["boxes"]) for target in second[1]] == [2, 3, 4]

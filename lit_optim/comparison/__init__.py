@@ -1,0 +1,1 @@
+"""Finished runs side by side. Nothing here imports torch."""

@@ -1,0 +1,1 @@
+"""Measuring speed levers on this machine, and keeping those that help and change nothing."""
