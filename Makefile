@@ -26,6 +26,8 @@ bench: $(READY)
 	$(BIN)/python -m benchmarks.peptide_training --stage last --same-computation
 	$(BIN)/python -m benchmarks.peptide_quality
 	$(BIN)/python -m benchmarks.batch_size_finder
+	$(BIN)/python -m benchmarks.tuner
+	$(BIN)/python -m benchmarks.tuned_quality
 	$(BIN)/python -m benchmarks.callback_overhead
 
 gpu-report: $(READY)

@@ -3,6 +3,8 @@
 import logging
 import os
 import statistics
+import subprocess
+import sys
 import warnings
 from pathlib import Path
 
@@ -23,6 +25,12 @@ BARE = {
 def quiet():
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)
+
+
+def lit_optim(*args):
+    """The output of one command, run as a user would."""
+    command = [sys.executable, "-m", "lit_optim", *map(str, args)]
+    return subprocess.run(command, check=True, capture_output=True, text=True).stdout
 
 
 def machine():

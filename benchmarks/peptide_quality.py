@@ -2,20 +2,17 @@
 
 import re
 import resource
-import subprocess
-import sys
 import tempfile
 import time
 
-from benchmarks.common import header, row, spread
+from benchmarks.common import header, lit_optim, row, spread
 
 
 def run(seed):
     with tempfile.TemporaryDirectory() as folder:
         start = time.perf_counter()
-        command = [sys.executable, "-m", "lit_optim", "fit", "--config=peptide_quick"]
-        command += [f"--seed_everything={seed}", f"--trainer.default_root_dir={folder}"]
-        output = subprocess.run(command, check=True, capture_output=True, text=True).stdout
+        flags = [f"--seed_everything={seed}", f"--trainer.default_root_dir={folder}"]
+        output = lit_optim("fit", "--config=peptide_quick", *flags)
     return float(re.findall(r"val/seq_acc +(\S+)", output)[-1]), time.perf_counter() - start
 
 

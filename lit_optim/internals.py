@@ -227,14 +227,16 @@ def take_over_training_steps(
 
 def around_logging(patches: Patches, trainer: Trainer, around: Callable[..., None]) -> None:
     """`self.log` ends in `around(original, hook, name, value, **options)`."""
-    fit = trainer.fit_loop
-    for loop in (fit, fit.epoch_loop.val_loop, trainer.validate_loop, trainer.test_loop):
+    fit = trainer.fit_loop.epoch_loop
+    for loop in (fit, fit.val_loop, trainer.validate_loop, trainer.test_loop):
         patches.wrap(loop._results, "log", around)
 
 
 def epoch_accumulators(trainer: Trainer) -> list[Any]:
     """The metrics in which `self.log(on_epoch=True)` sums up the training epoch."""
-    return [result for result in trainer.fit_loop._results.values() if result.meta.on_epoch]
+    return [
+        result for result in trainer.fit_loop.epoch_loop._results.values() if result.meta.on_epoch
+    ]
 
 
 def batch_value(metric: Any, replacement: Any = None) -> Any:

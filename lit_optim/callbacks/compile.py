@@ -118,6 +118,8 @@ class Compile(Callback):
     def _compiled(self, trainer: Trainer, module: nn.Module) -> Callable[..., Any]:
         eager = module.forward
         compiled = torch.compile(_own_frame(eager), **self.options)
+        # Left until the backward pass, a failure there would come too late to fall back.
+        compiled = torch._functorch.config.patch(force_non_lazy_backward_lowering=True)(compiled)
         if self.options["dynamic"] is False:
             compiled = torch._dynamo.config.patch(recompile_limit=STATIC_GRAPH_LIMIT)(compiled)
 

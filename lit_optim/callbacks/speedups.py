@@ -6,17 +6,19 @@ import functools
 from collections.abc import Callable
 from typing import Any, Literal
 
+import numpy as np
 import torch
 from lightning.pytorch import LightningModule, Trainer
 from torch.optim import Optimizer
 from torch.utils.checkpoint import checkpoint
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import DataLoader, IterableDataset, Subset, TensorDataset, default_collate
 
 from lit_optim.callbacks.base import Callback, submodule
 from lit_optim.errors import require, require_positive
 from lit_optim.hardware import kernels, memory
 from lit_optim.hardware.device import can_pin_for
 from lit_optim.patching import Patches
+from lit_optim.trial.feeds import is_plain, whole_dataset
 from lit_optim.trial.sizing import Setting
 
 FUSABLE = (torch.optim.Adam, torch.optim.AdamW, torch.optim.SGD)
@@ -30,6 +32,8 @@ class Speedups(Callback):
         attention: The kernel for `scaled_dot_product_attention` to prefer.
         fused_optimizer: Use the fused kernels of Adam, AdamW and SGD.
         channels_last: Keep the convolutions' weights, and so their outputs, channels-last.
+        fast_dropout: Draw dropout's masks on a CPU with a cheaper generator.
+        batched_fetch: Index a TensorDataset once for each batch, not once for each sample.
         num_workers: For loaders of map-style data sets, and any `num_workers` attribute.
         prefetch_factor: Batches that each worker prepares ahead.
         pin_memory: Pin batches, where the device can use that.
@@ -44,6 +48,8 @@ class Speedups(Callback):
         attention: Literal["math", "flash", "efficient", "cudnn"] | None = None,
         fused_optimizer: bool = False,
         channels_last: bool = False,
+        fast_dropout: bool = False,
+        batched_fetch: bool = False,
         num_workers: int | None = None,
         prefetch_factor: int | None = None,
         pin_memory: bool = False,
@@ -61,6 +67,8 @@ class Speedups(Callback):
         self.attention = attention
         self.fused_optimizer = fused_optimizer
         self.channels_last = channels_last
+        self.fast_dropout = fast_dropout
+        self.batched_fetch = batched_fetch
         self.num_workers = num_workers
         self.prefetch_factor = prefetch_factor
         self.pin_memory = pin_memory
@@ -81,6 +89,8 @@ class Speedups(Callback):
             torch.set_num_threads(self.threads)
         if self.tf32:
             self._undo.enter_context(kernels.tf32_matmuls())
+        if self.fast_dropout:
+            self._undo.enter_context(kernels.cheap_dropout_masks())
         if self.attention:
             self._undo.enter_context(kernels.preferring_attention(self.attention))
         if self.num_workers is not None:
@@ -118,7 +128,7 @@ class Speedups(Callback):
             # Each worker would read the whole of a stream that does not share itself out.
             keep = self.num_workers is None or isinstance(loader.dataset, IterableDataset)
             workers = loader.num_workers if keep else self.num_workers
-            changes = {
+            changes: dict[str, Any] = {
                 "num_workers": workers,
                 "pin_memory": pin or loader.pin_memory,
                 "prefetch_factor": (self.prefetch_factor or loader.prefetch_factor or 2)
@@ -126,6 +136,8 @@ class Speedups(Callback):
                 else None,
                 "persistent_workers": bool(workers and loader.persistent_workers),
             }
+            if self.batched_fetch and can_fetch_batches(loader):
+                changes |= {"dataset": _fetching_batches(loader.dataset), "collate_fn": list}
             if any(getattr(loader, name) != value for name, value in changes.items()):
                 loader = copy.copy(loader)
                 vars(loader).update(changes, _iterator=None)
@@ -136,6 +148,28 @@ def can_fuse(optimizer: Optimizer) -> bool:
     return type(optimizer) in FUSABLE and not any(
         group.get("fused") or group.get("differentiable") for group in optimizer.param_groups
     )
+
+
+def can_fetch_batches(loader: Any) -> bool:
+    if not is_plain(loader) or loader.collate_fn is not default_collate:
+        return False
+    return type(whole_dataset(loader.dataset)) is TensorDataset
+
+
+def _fetching_batches(dataset: Any) -> Any:
+    dataset = copy.copy(dataset)
+    if type(dataset) is Subset:
+        dataset.dataset = _fetching_batches(dataset.dataset)
+    else:
+        dataset.__getitems__ = functools.partial(_rows, dataset)
+    return dataset
+
+
+def _rows(dataset: TensorDataset, keys: list[int]) -> list[torch.Tensor]:
+    index = torch.from_numpy(np.asarray(keys)) % len(dataset)
+    return [
+        tensor.index_select(0, index.to(tensor.device)).contiguous() for tensor in dataset.tensors
+    ]
 
 
 def _match_state_to_parameters(optimizer: Optimizer) -> None:

@@ -1,6 +1,7 @@
 """Reading a run's folder: its settings, and the scalars of its TensorBoard or CSV logger."""
 
 import csv
+import math
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -63,9 +64,9 @@ def _has_scalars(folder: Path) -> bool:
 def _events(folder: Path) -> Iterator[tuple[str, Point]]:
     earlier = 0.0
     for file in sorted(folder.glob(EVENTS)):
-        start, seconds = None, 0.0
+        start, seconds = math.inf, 0.0
         for event in LegacyEventFileLoader(str(file)).Load():
-            start = start or event.wall_time
+            start = min(start, event.wall_time)
             seconds = event.wall_time - start
             for value in event.summary.value:
                 if value.HasField("simple_value"):

@@ -2,7 +2,9 @@
 
 import contextlib
 import math
+import warnings
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,6 +14,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 # Up to this many keys, plain matmuls beat the CPU's fused attention, whose backward pass is slow.
 SHORT_ATTENTION_KEYS = 256
+SMALLEST_COARSE_RATE = 0.01  # below it, rounding a rate to 16 bits would change it noticeably
 
 ATTENTION_KERNELS = {
     "math": SDPBackend.MATH,
@@ -31,10 +34,18 @@ def attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None = None
     return scores.softmax(-1).to(value.dtype) @ value
 
 
+def _draw(seed: int, count: int) -> np.ndarray:
+    return np.random.SFC64(seed).random_raw(-(-count // 4)).view(np.int16)[:count]
+
+
+def _threshold(p: float) -> int:
+    """A share `p` of the draws lie below it."""
+    return round(p * 2**16) - 2**15
+
+
 @torch.library.custom_op("lit_optim::random_int16", mutates_args=())
 def _random_int16(seed: Tensor, count: int) -> Tensor:
-    words = np.random.SFC64(int(seed)).random_raw(-(-count // 4))
-    return torch.from_numpy(words.view(np.int16)[:count])
+    return torch.from_numpy(_draw(int(seed), count))
 
 
 @_random_int16.register_fake
@@ -52,7 +63,24 @@ def dropout(x: Tensor, p: float) -> Tensor:
     if x.device.type != "cpu":
         return F.dropout(x, p)
     noise = _random_int16(torch.randint(2**62, ()), x.numel()).view(x.shape)
-    return x * (noise >= round(p * 2**16) - 2**15) * (1 / (1 - p))
+    return x * (noise >= _threshold(p)) * (1 / (1 - p))
+
+
+@contextlib.contextmanager
+def cheap_dropout_masks() -> Iterator[None]:
+    """All of torch's dropout on a CPU, in recurrent layers and attention too, draws as above."""
+
+    def bernoulli_(x: Tensor, p: float = 0.5, *, generator: Any = None) -> Tensor:
+        if SMALLEST_COARSE_RATE <= p <= 1 - SMALLEST_COARSE_RATE:
+            noise = _draw(int(torch.randint(2**62, (), generator=generator)), x.numel())
+            return x.copy_(torch.from_numpy((noise < _threshold(p)).view(np.uint8)).view(x.shape))
+        return x.copy_(torch.rand(x.shape, dtype=torch.float64, generator=generator) < p)
+
+    with torch.library._scoped_library("aten", "IMPL") as library:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
+            library.impl("bernoulli_.float", bernoulli_, "CPU")
+        yield
 
 
 @contextlib.contextmanager

@@ -127,6 +127,10 @@ def resized(loader: DataLoader, size: int, unread: Iterator[Any] | None = None) 
     return clone
 
 
+def whole_dataset(dataset: Any) -> Any:
+    return whole_dataset(dataset.dataset) if type(dataset) is Subset else dataset
+
+
 def extent(item: Any) -> int:
     """How many numbers or characters a sample or a batch holds."""
     if shape := getattr(item, "shape", None):
@@ -200,7 +204,4 @@ def _spread(loader: DataLoader) -> Iterator[Any]:
 
 
 def _batch_fetcher(dataset: Any) -> Callable[[list[Any]], Any] | None:
-    whole = dataset
-    while type(whole) is Subset:
-        whole = whole.dataset
-    return dataset.__getitems__ if getattr(whole, "__getitems__", None) else None
+    return dataset.__getitems__ if getattr(whole_dataset(dataset), "__getitems__", None) else None

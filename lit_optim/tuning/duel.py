@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 MIN_GAIN = 1.03
-MIN_ROUNDS, MAX_ROUNDS = 2, 14
+MIN_ROUNDS, MAX_ROUNDS = 2, 60
 
 
 @dataclass
@@ -37,7 +37,7 @@ class Duel:
     def noise(self) -> float:
         """The factor within which the true speed-up lies, about 19 times in 20."""
         rounds = len(self.ratios)
-        student = 2 + 4 / (rounds - 1) ** 1.5
+        student = 2.3 + 4 / (rounds - 1) ** 1.5  # widened, as every round is a look
         # Two turns can agree by chance, so a spread of 2% is always assumed.
         return math.exp(student * max(0.02, statistics.stdev(self.ratios)) / math.sqrt(rounds))
 
@@ -48,6 +48,6 @@ class Duel:
     @property
     def settled(self) -> bool:
         lost = self.speedup * self.noise < MIN_GAIN
-        return (
-            lost or (self.won and len(self.ratios) > MIN_ROUNDS) or len(self.ratios) >= MAX_ROUNDS
-        )
+        enough = len(self.ratios) >= (3 if self.speedup > 1.5 else 8)
+        clear = enough and self.won and self.speedup > self.noise**1.3
+        return lost or clear or len(self.ratios) >= MAX_ROUNDS

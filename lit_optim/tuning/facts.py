@@ -12,7 +12,7 @@ from torch import nn
 from torch.utils.data import DataLoader, IterableDataset
 
 from lit_optim.callbacks import BatchSizeFinder, Compile
-from lit_optim.callbacks.speedups import can_fuse
+from lit_optim.callbacks.speedups import can_fetch_batches, can_fuse
 from lit_optim.diagnosis.module_calls import ModuleCalls
 from lit_optim.hardware import memory
 from lit_optim.hardware.compiler import compiled_so_far
@@ -21,6 +21,7 @@ from lit_optim.hardware.flops import FlopCounter
 from lit_optim.trial.feeds import is_plain
 from lit_optim.trial.sizing import BATCH_SIZE_NAMES, Setting
 from lit_optim.trial.snapshot import Snapshot
+from lit_optim.tuning.probe import dropout_rates
 
 REPEATED_CALLS = 4
 
@@ -47,9 +48,12 @@ class Facts:
     keeps_freed_memory: bool
     convolves: bool
     attends: bool
+    drops_out: bool
+    holds_tensors: bool  # its data set can be indexed a batch at a time
     repeated_modules: list[str]
     blocks: list[str]
     left_out: list[str]  # callbacks that trials do not run
+    same_shapes: bool = False
 
 
 class Survey(FlopCounter):
@@ -124,6 +128,8 @@ def gather_facts(trainer: Trainer, survey: Survey, batches: int, **known: Any) -
             isinstance(part, nn.Conv2d | nn.ConvTranspose2d) for part in module.modules()
         ),
         attends=any("attention" in operator for operator in survey.operators),
+        drops_out=any(True for _ in dropout_rates(module)),
+        holds_tensors=can_fetch_batches(loader),
         repeated_modules=[n for n in repeated if not any(n.startswith(f"{m}.") for m in repeated)],
         blocks=_blocks(module),
         **known,

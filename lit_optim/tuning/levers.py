@@ -72,6 +72,16 @@ def _channels_last(facts: Facts, settings: Settings) -> Iterator[Option]:
         yield "channels-last", {"channels_last": True}
 
 
+def _dropout(facts: Facts, settings: Settings) -> Iterator[Option]:
+    if facts.drops_out and facts.device == "cpu":
+        yield "cheaper dropout masks", {"fast_dropout": True}
+
+
+def _batched_fetch(facts: Facts, settings: Settings) -> Iterator[Option]:
+    if facts.holds_tensors:
+        yield "batched fetching", {"batched_fetch": True}
+
+
 def _workers(facts: Facts, settings: Settings) -> Iterator[Option]:
     if facts.num_workers is None:
         return
@@ -136,7 +146,9 @@ def _other_batch(facts: Facts, settings: Settings) -> Iterator[Option]:
 def _compile(facts: Facts, settings: Settings) -> Iterator[Option]:
     if facts.compiled:
         return
-    target = {"modules": facts.repeated_modules} if facts.repeated_modules else {}
+    target: Settings = {"modules": facts.repeated_modules} if facts.repeated_modules else {}
+    if facts.same_shapes:  # an epoch's shorter last batch should not make them dynamic
+        target["dynamic"] = False
     label = f"compile {', '.join(facts.repeated_modules[:2])}".strip()
     yield label, {"compile": target}
     for mode in ("reduce-overhead", "max-autotune") if facts.device == "cuda" else ():
@@ -157,6 +169,8 @@ def _checkpointing(facts: Facts, settings: Settings) -> Iterator[Option]:
 EVERYTHING = (*COMPUTE, "optimizer", "overhead")
 LEVERS = (
     Lever("allocator", _allocator, EVERYTHING, 0.2, turn=0),
+    Lever("batched fetching", _batched_fetch, ("data",), 1.1),
+    Lever("dropout", _dropout, ("forward",), 0.3, "same"),
     Lever("loader workers", _workers, ("data",), 1.0),
     Lever("precision", _precision, COMPUTE, 0.5, "same"),
     Lever("TF32", _tf32, COMPUTE, 0.4, "same"),

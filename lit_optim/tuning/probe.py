@@ -132,6 +132,19 @@ def deviation(actual: Outcome, expected: Outcome) -> Deviation:
     return Deviation(loss, _largest([whole.item(), shares.sum().item()]), names[worst])
 
 
+def dropout_rates(root: nn.Module) -> Iterator[tuple[nn.Module, str]]:
+    """Each module's attributes that hold a rate above zero."""
+    for module in root.modules():
+        is_dropout = "drop" in type(module).__name__.lower()
+        for name, value in vars(module).items():
+            if (
+                isinstance(value, float)
+                and value
+                and ("drop" in name or (is_dropout and name == "p"))
+            ):
+                yield module, name
+
+
 def _largest(values: Sequence[float]) -> float:
     """NaN counts as infinite."""
     return torch.tensor([0.0, *values]).nan_to_num(torch.inf, torch.inf).max().item()
@@ -141,11 +154,8 @@ def _largest(values: Sequence[float]) -> float:
 def _without_dropout(root: nn.Module) -> Iterator[None]:
     """Modules stay in training mode, which BatchNorm and many a loss depend on."""
     with contextlib.ExitStack() as stack:
-        for module in root.modules():
-            is_dropout = "drop" in type(module).__name__.lower()
-            for name, value in list(vars(module).items()):
-                if isinstance(value, float) and ("drop" in name or (is_dropout and name == "p")):
-                    stack.enter_context(mock.patch.object(module, name, 0.0))
+        for module, name in list(dropout_rates(root)):
+            stack.enter_context(mock.patch.object(module, name, 0.0))
 
         def dropout(input: Tensor, *_: Any, **__: Any) -> Tensor:
             return input

@@ -155,3 +155,6 @@ def _work(connection: Connection, folder: Path) -> None:
         else:
             cause = "out of memory" if memory.is_out_of_memory(error) else cause
             connection.send(TrialFailed(cause, traceback.format_exc()))
+    finally:
+        for worker in multiprocessing.active_children():  # frozen, if the tuner has been killed
+            worker.kill()

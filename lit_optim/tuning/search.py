@@ -5,7 +5,7 @@ import math
 import statistics
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -22,8 +22,8 @@ from lit_optim.tuning.report import Report, Row
 from lit_optim.tuning.runner import PROJECT_FILE, Runner, TrialFailed
 from lit_optim.tuning.trial_fit import Request, Slice, Warmed
 
-TURN_SEC = 0.25
-DUEL_SHARE = 0.08  # of the budget, after which an unsettled duel ends
+TURN_SEC = 0.12
+DUEL_SHARE = 0.06  # of the budget, after which an unsettled duel ends
 FINAL_SEC = 5.0
 MIN_SHARE = 0.04  # of a step, below which a lever's phases are not worth a trial
 RETRY_GAIN = 1.3  # a lever that did not help is tried again once the step has changed this much
@@ -79,6 +79,14 @@ class Side:
 
 def search(build: Callable[[], Project], options: Options) -> Report:
     """`build` is pickled, and called afresh in each trial's process."""
+    with runners_for(build) as runners:
+        layout = "{desc:34} {bar} {n:.0f} of {total:.0f} s"
+        with tqdm(total=options.budget_sec, bar_format=layout, leave=False) as bar:
+            return Search(options, runners, bar).run()
+
+
+@contextlib.contextmanager
+def runners_for(build: Callable[[], Project]) -> Iterator[list[Runner]]:
     with contextlib.ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="lit_optim_")))
         try:
@@ -88,10 +96,7 @@ def search(build: Callable[[], Project], options: Options) -> Report:
                 f"Trials run in another process, and the project cannot be sent there: {error}. "
                 "Open streams and files in `setup` or in the loader hooks."
             ) from error
-        runners = [stack.enter_context(contextlib.closing(Runner(folder))) for _ in range(2)]
-        layout = "{desc:34} {bar} {n:.0f} of {total:.0f} s"
-        bar = stack.enter_context(tqdm(total=options.budget_sec, bar_format=layout, leave=False))
-        return Search(options, runners, bar).run()
+        yield [stack.enter_context(contextlib.closing(Runner(folder))) for _ in range(2)]
 
 
 class Search:
@@ -188,7 +193,7 @@ class Search:
             if fault := self._fault(row, side.warmed.deviation, check):
                 return row.ending(fault)
             duel = self._duel(self.best, side)
-            row.samples_per_sec, row.speedup, row.noise = side.rate, duel.speedup, duel.noise
+            row.speedup, row.noise = duel.speedup, duel.noise
             row.startup_sec, row.cumulative = side.startup_sec, self.cumulative * duel.speedup
             if not duel.won:
                 return row.ending(
@@ -250,6 +255,7 @@ class Search:
     def _conclude(self) -> Report:
         """Winning a duel takes some luck, so the result is measured again against the baseline."""
         best, baseline = self.best, self.baseline
+        startup_sec = best.startup_sec
         if best is not baseline and not best.parked and self._left_sec() > 0:
             self._show("measuring the result")
             with contextlib.suppress(TrialFailed):
@@ -263,6 +269,7 @@ class Search:
                     ratios.append(best.turn(1.0) / again.turn(1.0))
                 if len(best.slices) - earlier >= 3:
                     self.cumulative = statistics.geometric_mean(ratios)
+                    best.slices = best.slices[earlier:]  # long turns, as in a real fit
         if self.cumulative <= 1:
             best, self.cumulative = baseline, 1.0
         first = Row("baseline", "", {}, best.rate / self.cumulative, cumulative=1.0)
@@ -270,6 +277,8 @@ class Search:
             baseline.warmed.memory_bytes / GIB,
             baseline.startup_sec,
         )
+        for row in self.rows:  # the machine's speed drifts, so rates are put on one scale
+            row.samples_per_sec = row.cumulative and row.cumulative * best.rate / self.cumulative
         return Report(
             facts=self.facts,
             times=baseline.warmed.times,
@@ -277,7 +286,7 @@ class Search:
             settings=best.settings,
             samples_per_sec=best.rate,
             speedup=self.cumulative,
-            startup_sec=best.startup_sec,
+            startup_sec=startup_sec,
             seconds=self.options.budget_sec - self._left_sec(),
         )
 

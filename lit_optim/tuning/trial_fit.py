@@ -137,6 +137,7 @@ class Server(Callback):
         self._patches, self._warming = Patches(), contextlib.ExitStack()
         self._recorded: list[tuple[Any, ...]] = []
         self._step_sec: list[float] = []
+        self._shapes: list[tuple[torch.Size, ...]] = []
         self._deviation: Deviation | None = None
         self._facts: Facts | None = None
         self._until: float | None = None
@@ -157,7 +158,10 @@ class Server(Callback):
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
-        samples = count_batch(named_tensors(batch)).samples or 1
+        tensors = named_tensors(batch)
+        samples = count_batch(tensors).samples or 1
+        if self._until is None:
+            self._shapes.append(tuple(tensor.shape[1:] for _, tensor in tensors))
         self._samples += samples
         self._batch_samples = max(self._batch_samples, samples)
         if internals.accumulating(trainer):
@@ -200,6 +204,8 @@ class Server(Callback):
             self._start_clocks()
             return
         self._warming.close()
+        if self._facts:
+            self._facts.same_shapes = len(self._shapes) > 2 and len(set(self._shapes)) == 1
         steps = [self._timeline.seconds(n) for n in range(len(self._step_sec))]
         usual = min(seconds, statistics.median(self._step_sec))
         startup = max(first - usual, compiled_so_far()[1] - self._first_compiled)
