@@ -54,7 +54,7 @@ def step_sec(callbacks, steps, width=1, warm_steps=WARM_STEPS):
     return watch.step_sec
 
 
-def monitors(repeats=25):
+def monitors(repeats=15):
     setups = {
         "no monitor": list,
         "Lightning's ThroughputMonitor": lambda: [

@@ -19,9 +19,9 @@ class Duel:
         self,
         holder: Callable[[], float],
         challenger: Callable[[], float],
-        go_on: Callable[[], bool],
+        go_on: Callable[["Duel"], bool],
     ) -> "Duel":
-        while len(self.ratios) < MIN_ROUNDS or (not self.settled and go_on()):
+        while len(self.ratios) < MIN_ROUNDS or (not self.settled and go_on(self)):
             if len(self.ratios) % 2:
                 theirs, ours = holder(), challenger()
             else:

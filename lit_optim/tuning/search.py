@@ -24,6 +24,7 @@ from lit_optim.tuning.trial_fit import Request, Slice, Warmed
 
 TURN_SEC = 0.12
 DUEL_SHARE = 0.06  # of the budget, after which an unsettled duel ends
+PROMISING, PROMISING_SHARE = 1.07, 0.25  # such a duel may take this share of the time left
 FINAL_SEC = 5.0
 MIN_SHARE = 0.04  # of a step, below which a lever's phases are not worth a trial
 RETRY_GAIN = 1.3  # a lever that did not help is tried again once the step has changed this much
@@ -197,7 +198,9 @@ class Search:
             row.startup_sec, row.cumulative = side.startup_sec, self.cumulative * duel.speedup
             if not duel.won:
                 return row.ending(
-                    "slower" if duel.speedup * duel.noise < 1 else "no gain beyond the noise"
+                    "slower"
+                    if duel.speedup * min(duel.noise, 1.15) < 1
+                    else "no gain beyond the noise"
                 )
             saved = planned / self.best.rate * (1 - 1 / duel.speedup)
             if (cost := side.startup_sec - self.best.startup_sec) > saved:
@@ -240,8 +243,14 @@ class Search:
                 holder.parked = True
                 return holder.turn()
 
-        end = min(self.deadline, time.monotonic() + DUEL_SHARE * self.options.budget_sec)
-        return Duel().play(holders_turn, challenger.turn, lambda: time.monotonic() < end)
+        def go_on(duel: Duel) -> bool:
+            allowed = min(left, DUEL_SHARE * self.options.budget_sec)
+            if duel.speedup > PROMISING:
+                allowed = max(allowed, PROMISING_SHARE * left)
+            return left - self._left_sec() < allowed
+
+        left = self._left_sec()
+        return Duel().play(holders_turn, challenger.turn, go_on)
 
     def _fault(self, row: Row, deviation: Deviation | None, check: str | None) -> str | None:
         if deviation is None:

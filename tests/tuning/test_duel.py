@@ -13,7 +13,9 @@ def wins(gain, noise, duels=200):
         speed[0] *= dice.lognormvariate(0, 0.01)
         return factor * speed[0] * dice.lognormvariate(0, noise)
 
-    results = [Duel().play(lambda: rate(1), lambda: rate(gain), lambda: True) for _ in range(duels)]
+    results = [
+        Duel().play(lambda: rate(1), lambda: rate(gain), lambda _: True) for _ in range(duels)
+    ]
     return sum(duel.won for duel in results) / duels
 
 

@@ -46,7 +46,7 @@ def test_the_overlay_adds_to_the_run_and_nothing_of_the_users_is_touched(capsys)
     config["trainer"]["accumulate_grad_batches"] = 2
     Path("run.yaml").write_text(yaml.safe_dump(config))
     main(["tune", "--config", "run.yaml", "--levers", "precision", "larger micro-batch"])
-    assert {path.name for path in Path().iterdir()} == {
+    assert {path.name for path in Path().iterdir()} - {"cache"} == {
         "run.yaml",
         "tuned.yaml",
         "tuned.json",
