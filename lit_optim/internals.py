@@ -89,8 +89,10 @@ def dump_checkpoint_before_this_step(trainer: Trainer) -> dict[str, Any]:
     return checkpoint
 
 
-def train_without_end(trainer: Trainer) -> None:
-    trainer.fit_loop.max_epochs = trainer.fit_loop.epoch_loop.max_steps = -1
+def train_without_end(patches: Patches, trainer: Trainer) -> None:
+    """`max_steps` and `max_epochs` keep their values, which a module may read."""
+    for loop in (trainer.fit_loop, trainer.fit_loop.epoch_loop):
+        patches.wrap(inspect.getmodule(type(loop)), "_is_max_limit_reached", lambda *_: False)
 
 
 def callbacks_of_trainer_being_built() -> list[Any]:

@@ -4,13 +4,14 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 import yaml
 from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
 from torch.utils.tensorboard import SummaryWriter
 
 from lit_optim.callbacks import GPUMonitor, ThroughputLogger
 from lit_optim.cli import main
-from tests.helpers import Regressor, fitted, loader
+from tests.helpers import Regressor, fitted, loader, make_trainer
 
 
 def write_run(name, accuracies, rate=100.0, first_step=0, start=1e9, **trainer):
@@ -100,3 +101,35 @@ def test_does_not_wait_for_torch():
         "import sys, lit_optim.cli, lit_optim.comparison.command; print('torch' in sys.modules)"
     )
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "False\n"
+
+
+CLEAN = "epoch,step,val_loss\n0,9,0.41\n1,19,0.35\n"
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        (CLEAN.replace(",", ";").upper(), "val_loss, final 0.35 0.35"),
+        ("\ufeffMy run\r\n\r\n" + CLEAN.replace(",", "\t") + "\t\t\n", "val_loss, final 0.35 0.35"),
+        ("step, val_loss, note\n9, 0.41, fine\n19, 0.35\n", "val_loss, final 0.35 0.35"),
+        (CLEAN.replace("0.35", "n/a"), "line 3: val_loss is 'n/a'"),
+        (CLEAN.replace("0.35", "0,35"), "line 3: it has too many cells"),
+        ("", "no header line"),
+    ],
+)
+def test_metrics_as_a_spreadsheet_saves_them(capsys, text, expected):
+    for name, content in (("a", CLEAN), ("b", text)):
+        Path(name).mkdir()
+        Path(name, "metrics.csv").write_text(content, encoding="utf-8")
+    assert expected in compare(capsys, "a", "b")[1]
+
+
+@pytest.mark.parametrize("kind", [TensorBoardLogger, CSVLogger])
+def test_a_later_evaluation_is_not_the_final_value(capsys, kind):
+    for name in "ab":
+        torch.manual_seed(0)
+        trainer = make_trainer(logger=kind(name), max_epochs=2, log_every_n_steps=1)
+        trainer.fit(Regressor(), loader(), loader())
+    trainer.validate(Regressor(), loader())
+    status, text = compare(capsys, "a", "b", "--tolerance", "0")
+    assert status == 0 and "steps 16 16" in text and "val/loss afterwards, final - " in text

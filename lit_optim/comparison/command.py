@@ -17,7 +17,7 @@ def run(args: list[str]) -> None:
     )
     add = parser.add_argument
     add("runs", nargs="+", metavar="RUN", help="A folder such as lightning_logs/version_0")
-    add("--metric", help="To judge by. Default: the one that checkpoints monitor")
+    add("--metric", type=str.lower, help="To judge by. Default: the one that checkpoints monitor")
     add("--mode", choices=["min", "max"], help="Which is better, where the name does not say")
     add("--tolerance", type=float, help="In the metric's units: 0.005 is half a point of accuracy")
     add("--target", type=float, help="Also show when each run first reached this value")

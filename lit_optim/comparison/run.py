@@ -22,6 +22,9 @@ class Point(NamedTuple):
     seconds: float | None  # that the run had been going, without the gaps before its resumes
 
 
+Part = list[tuple[str, Point]]
+
+
 @dataclass
 class Run:
     name: str
@@ -47,13 +50,19 @@ def read_run(path: str) -> Run:
         folder = inside[0]
 
     scalars: dict[str, list[Point]] = defaultdict(list)
-    for key, point in (
-        _events(folder) if any(folder.glob(EVENTS)) else _table(folder / "metrics.csv")
-    ):
-        points = scalars[key]
-        while points and points[-1].step >= point.step:  # a resumed run does some steps again
-            points.pop()
-        points.append(point)
+    tensorboard = any(folder.glob(EVENTS))
+    for part in _events(folder) if tensorboard else _stages(list(_table(folder / "metrics.csv"))):
+        trained = {key: points[-1].step for key, points in scalars.items()}
+        evaluation = trained and len({point.step for _, point in part}) == 1
+        for key, point in part:
+            key = key.lower()
+            if evaluation:  # of the best checkpoint, perhaps, so it is not how training ended
+                key += " afterwards" * (key in trained and key != "epoch")
+                point = point._replace(step=max(trained.values()))
+            points = scalars[key]
+            while points and points[-1].step >= point.step:  # a resumed run does some steps again
+                points.pop()
+            points.append(point)
     return Run(path, _settings(folder), dict(scalars))
 
 
@@ -61,37 +70,61 @@ def _has_scalars(folder: Path) -> bool:
     return any(folder.glob(EVENTS)) or (folder / "metrics.csv").is_file()
 
 
-def _events(folder: Path) -> Iterator[tuple[str, Point]]:
+def _events(folder: Path) -> Iterator[Part]:
+    """Each call of the Trainer writes a file of its own."""
     earlier = 0.0
     for file in sorted(folder.glob(EVENTS)):
-        start, seconds = math.inf, 0.0
+        start, seconds, part = math.inf, 0.0, []
         for event in LegacyEventFileLoader(str(file)).Load():
             start = min(start, event.wall_time)
             seconds = event.wall_time - start
             for value in event.summary.value:
-                if value.HasField("simple_value"):
-                    yield value.tag, Point(event.step, value.simple_value, earlier + seconds)
+                if value.HasField("simple_value") and value.tag != "hp_metric":
+                    part.append(
+                        (value.tag, Point(event.step, value.simple_value, earlier + seconds))
+                    )
         earlier += seconds
+        yield part
+
+
+def _stages(rows: Part) -> list[Part]:
+    """After a fit, Lightning logs at the step and the epoch that would have come next."""
+    epochs = {point.step: point.value for key, point in rows if key == "epoch"}
+    last = max(epochs, default=0)
+    if epochs.get(last - 1, math.inf) + 1 == epochs.get(last) and last > epochs[last]:
+        return [[row for row in rows if (row[1].step == last) is late] for late in (False, True)]
+    return [rows]
 
 
 def _table(file: Path) -> Iterator[tuple[str, Point]]:
-    with file.open(encoding="utf-8-sig", errors="replace", newline="") as lines:
-        reader = csv.DictReader(lines)
-        require(
-            "step" in (reader.fieldnames or []),
-            f"{file} is not as CSVLogger writes it: its first line needs a `step` column, "
-            "between commas.",
-        )
-        for row in reader:
+    """CSVLogger's file, also after a spreadsheet has saved it. Columns of notes are passed over."""
+    lines = file.read_text(encoding="utf-8-sig", errors="replace").splitlines()
+    headers = (
+        (number, separator)
+        for number, line in enumerate(lines)
+        for separator in ",;\t"
+        if separator in line
+        and "step" in (cell.strip(' "').lower() for cell in line.split(separator))
+    )
+    start, separator = next(headers, (None, ""))
+    require(start is not None, f"{file} has no header line with a `step` column.")
+    names, *rows = csv.reader(lines[start:], delimiter=separator, skipinitialspace=True)
+    columns: dict[str, dict[int, float]] = defaultdict(dict)
+    unreadable: dict[str, str] = {}
+    for number, row in enumerate(rows, len(lines) - len(rows) + 1):
+        require(not any(row[len(names) :]), f"{file}, line {number}: it has too many cells.")
+        for name, cell in zip(names, row, strict=False):
+            name = name.strip().lower()
             try:
-                cells = {key: float(cell) for key, cell in row.items() if cell and cell.strip()}
-                step = int(cells.pop("step")) if cells else 0
-            except (ValueError, KeyError, AttributeError) as error:
-                raise InputError(
-                    f"{file}, line {reader.line_num}: every cell must be a number, "
-                    f"and `step` is needed ({error})."
-                ) from error
-            yield from ((key, Point(step, value, None)) for key, value in cells.items())
+                if cell.strip():
+                    columns[name][number] = float(cell)
+            except ValueError:
+                unreadable.setdefault(name, f"line {number}: {name} is {cell!r}")
+    for name, values in columns.items():
+        require(name not in unreadable, f"{file}, {unreadable.get(name)}, which is not a number.")
+        for number, value in values.items() if name != "step" else ():
+            require(number in columns.get("step", ()), f"{file}, line {number}: it has no step.")
+            yield name, Point(int(columns["step"][number]), value, None)
 
 
 def _settings(folder: Path) -> dict[str, str]:

@@ -38,7 +38,7 @@ def metric(name: str, runs: Sequence[Run], mode: str | None = None) -> Metric:
     """Its direction is that of a callback which monitors it, or else follows from its name."""
     for run in runs:
         for key, value in run.settings.items():
-            if key.endswith(".monitor") and value == name:
+            if key.endswith(".monitor") and value.lower() == name:
                 mode = mode or run.settings.get(key.replace(".monitor", ".mode"))
     words = re.sub("[_/]", " ", name.lower())
     for guess, pattern in (("min", LOWER_IS_BETTER), ("max", HIGHER_IS_BETTER)):
@@ -53,8 +53,14 @@ def quality_keys(runs: Sequence[Run]) -> list[str]:
 def default_metric(runs: Sequence[Run]) -> str:
     """The one that checkpoints are chosen by, or the only one that validation logs."""
     keys = quality_keys(runs)
-    monitored = {v for key, v in runs[0].settings.items() if key.endswith(".monitor") and v in keys}
-    choices = monitored or {key for key in keys if key.startswith("val")}
+    monitored = {
+        v.lower()
+        for key, v in runs[0].settings.items()
+        if key.endswith(".monitor") and v.lower() in keys
+    }
+    choices = monitored or {
+        key for key in keys if key.startswith("val") and " afterwards" not in key
+    }
     require(len(choices) == 1, f"Choose a --metric from: {', '.join(keys)}.")
     return choices.pop()
 

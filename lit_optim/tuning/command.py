@@ -3,6 +3,8 @@
 import argparse
 import functools
 import shlex
+import signal
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -56,7 +58,12 @@ def run(args: list[str]) -> None:
     options = Options(own.budget_sec, own.tolerance, own.change_batch, own.levers)
     check_output(own.output)
 
-    report = search(functools.partial(build, fit_args), options)
+    # As for Ctrl-C, the trials' processes and files go too.
+    earlier = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    try:
+        report = search(functools.partial(build, fit_args), options)
+    finally:
+        signal.signal(signal.SIGTERM, earlier)
     report.write(own.output)
     _, record, chart = companions(own.output)
     print(report)

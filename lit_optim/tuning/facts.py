@@ -6,6 +6,7 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
+import psutil
 import torch
 from lightning.pytorch import Trainer
 from torch import nn
@@ -153,7 +154,15 @@ def _workers(trainer: Trainer) -> int | None:
         return Setting(trainer, "num_workers").get()
     with Snapshot(loader.dataset) as contents:
         unsafe = isinstance(loader.dataset, IterableDataset) or contents.generators
-    return None if unsafe else loader.num_workers
+    return None if unsafe or _reads_an_open_file() else loader.num_workers
+
+
+def _reads_an_open_file() -> bool:
+    """Forked workers would share its position, and read each other's samples."""
+    process = psutil.Process()
+    files = [file for file in process.open_files() if getattr(file, "position", 0)]
+    read = {file.path for file in files if file.mode not in ("w", "a")}
+    return bool(read and read - {mapped.path for mapped in process.memory_maps()})
 
 
 def _size(module: nn.Module) -> int:

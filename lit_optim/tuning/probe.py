@@ -1,7 +1,7 @@
 """Losses and gradients on fixed batches and weights, and how far two sets of them lie apart."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 from unittest import mock
@@ -79,6 +79,8 @@ def compute(trainer: Trainer, case: Case, parts: int = 1, exact: bool = False) -
     with contextlib.ExitStack() as stack:
         step = stack.enter_context(rerun(trainer, backward, collect))
         stack.enter_context(_without_dropout(module))
+        for name in ("rand", "randn"):
+            stack.enter_context(mock.patch.object(torch, f"{name}_like", _same_noise(name)))
         for name, value in (("global_step", case.global_step), ("current_epoch", 0)):
             stack.enter_context(mock.patch.object(type(trainer), name, value))
         if exact:
@@ -143,6 +145,16 @@ def dropout_rates(root: nn.Module) -> Iterator[tuple[nn.Module, str]]:
                 and ("drop" in name or (is_dropout and name == "p"))
             ):
                 yield module, name
+
+
+def _same_noise(name: str) -> Callable[..., Tensor]:
+    """torch fills a tensor in memory order, and draws differently for each dtype."""
+    draw = getattr(torch, name)
+
+    def like(input: Tensor, *, dtype: Any = None, device: Any = None, **_: Any) -> Tensor:
+        return draw(input.shape, device=device or input.device).to(dtype or input.dtype)
+
+    return like
 
 
 def _largest(values: Sequence[float]) -> float:

@@ -68,6 +68,8 @@ class Report:
         lines += [align([head, *map(self._cells, self.rows)], numbers=range(1, 7)), ""]
         if self.facts.left_out:
             lines.append(f"Trials ran without your {', '.join(self.facts.left_out)}.")
+        if math.isinf(self.facts.planned_samples):
+            lines.append("The run's length is unknown, so any start-up counts as repaid.")
         if self.facts.ranks > 1:
             lines.append(f"Trials ran on one of the run's {self.facts.ranks} devices.")
         return "\n".join([*lines, self.summary()])
@@ -130,7 +132,9 @@ class Report:
 
     def _duration(self, rate: float | None, startup_sec: float | None) -> str:
         seconds = self._projected_sec(Row("", samples_per_sec=rate, startup_sec=startup_sec))
-        return str(timedelta(seconds=round(seconds))) if seconds and math.isfinite(seconds) else ""
+        return (
+            str(timedelta(seconds=math.ceil(seconds))) if seconds and math.isfinite(seconds) else ""
+        )
 
     def _cells(self, row: Row) -> list[str]:
         def shown(value: Any, layout: str) -> str:

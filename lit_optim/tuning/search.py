@@ -118,6 +118,7 @@ class Search:
         except TrialFailed as failure:
             cause, *details = failure.args
             advice = ". Raise the time budget." if cause.startswith("no answer") else ""
+            advice += "\nTrials run without validation and your own callbacks." * bool(details)
             raise InputError(
                 "\n".join([*details, f"The run fails before any tuning: {cause}{advice}"])
             ) from None

@@ -47,6 +47,7 @@ NOT_IN_TRIALS = {
     "LearningRateFinder",
     "ModelSummary",
 }
+MUTED = {"Checkpoint", "EarlyStopping"}
 KNOWN_PACKAGES = ("lightning.", "pytorch_lightning.", "lit_optim.")
 
 
@@ -110,8 +111,18 @@ def fit(project: Project, request: Request, connection: Connection, folder: Path
     for hook in ("configure_callbacks", "on_train_epoch_end"):  # where samples are often written
         setattr(project.model, hook, lambda: None)
     with contextlib.suppress(Finished):
-        project.trainer_class(**options).fit(project.model, **project.data)
+        trainer = project.trainer_class(**options)
+        trainer.callbacks += [_muted(c) for c in planned.callbacks if kinds(c) & MUTED]  # type: ignore[attr-defined]
+        trainer.fit(project.model, **project.data)
         require(False, "The run takes no training step.")
+
+
+def _muted(callback: Any) -> Any:
+    """It does nothing, and a module can still ask the Trainer for it."""
+    for hook in dir(Callback):
+        if hook.startswith("on_") or hook in ("setup", "teardown"):
+            setattr(callback, hook, None)
+    return callback
 
 
 def _is_known(callback: Any) -> bool:
@@ -135,6 +146,7 @@ class Server(Callback):
         self.reference = folder / "reference.pickle"
         self.known = known
         self._patches, self._warming = Patches(), contextlib.ExitStack()
+        self._endless = Patches()
         self._recorded: list[tuple[Any, ...]] = []
         self._step_sec: list[float] = []
         self._shapes: list[tuple[torch.Size, ...]] = []
@@ -146,7 +158,9 @@ class Server(Callback):
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._device = trainer.strategy.root_device
         self._planned_batches = planned_batches(trainer, self.known["ranks"])
-        internals.train_without_end(trainer)
+        internals.train_without_end(self._endless, trainer)
+        schedules = trainer.lr_scheduler_configs  # a plateau's metric may come from validation
+        schedules[:] = [config for config in schedules if not config.reduce_on_plateau]
         memory.release(self._device)
         self._peak = self._warming.enter_context(memory.Peak(self._device))
         self._timeline = Timeline(trainer, self._patches)
@@ -155,8 +169,8 @@ class Server(Callback):
         self._start_clocks()
         self._first_compiled = self._compiled
 
-    def on_train_batch_end(
-        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
+    def on_train_batch_start(
+        self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int
     ) -> None:
         tensors = named_tensors(batch)
         samples = count_batch(tensors).samples or 1
@@ -164,6 +178,8 @@ class Server(Callback):
             self._shapes.append(tuple(tensor.shape[1:] for _, tensor in tensors))
         self._samples += samples
         self._batch_samples = max(self._batch_samples, samples)
+
+    def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
         if internals.accumulating(trainer):
             return
         for config in trainer.lr_scheduler_configs:  # a trial may outlast the schedule
@@ -176,6 +192,7 @@ class Server(Callback):
 
     def on_exception(self, *_: Any) -> None:
         self._warming.close()
+        self._endless.undo()
 
     def _record(self, inner: Callable[..., Any], *args: Any) -> Any:
         if not self._step_sec and self.request.check in ("reference", "parts"):

@@ -377,6 +377,7 @@ print(finder.sizes["train"], resource.getrusage(resource.RUSAGE_SELF).ru_maxrss 
 """
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="uses Linux's limits")
 @pytest.mark.parametrize("limit", ["rlimit", "cgroup"])
 def test_stays_under_a_real_memory_limit_on_a_cpu(limit):

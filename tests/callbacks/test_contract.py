@@ -128,6 +128,7 @@ def every_group(manual):
     return fit([], manual=manual), {g: fit(make_callbacks(g), manual=manual) for g in GROUPS}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("manual", [False, True])
 def test_two_ranks(manual):
     (plain, first), (_, second) = on_two_ranks(every_group, manual)

@@ -54,3 +54,35 @@ class Model(pl.LightningModule):
 
     def configure_optimizers(self):
         return torch.optim.Adam(self.parameters())
+
+
+class Demanding(pl.LightningModule):
+    """A convolutional VAE that pops from its batch, asks its Trainer, and follows a plateau."""
+
+    def __init__(self):
+        super().__init__()
+        self.encode, self.decode = nn.Conv2d(2, 4, 3, padding=1), nn.Conv2d(4, 2, 3, padding=1)
+
+    def setup(self, stage):
+        self.file = open(__file__, "rb", buffering=0)  # noqa: PTH123, SIM115
+
+    def __len__(self):
+        return 64
+
+    def __getitem__(self, index):
+        time.sleep(0.0002)
+        self.file.seek(index)
+        return {"x": torch.tensor(list(self.file.read(32))).view(2, 4, 4) / 128}
+
+    def train_dataloader(self):
+        return DataLoader(self, 16)
+
+    def training_step(self, batch):
+        assert self.trainer.max_steps == 10 and self.trainer.checkpoint_callback
+        mean = self.encode(x := batch.pop("x"))
+        return F.mse_loss(self.decode(mean + 5 * torch.randn_like(mean)), x)
+
+    def configure_optimizers(self):
+        optimizer = torch.optim.SGD(self.parameters(), 1e-4)
+        schedule = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer)
+        return {"optimizer": optimizer, "lr_scheduler": {"scheduler": schedule, "monitor": "val"}}

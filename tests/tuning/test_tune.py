@@ -1,4 +1,4 @@
-"""The tuner from end to end. Each test starts processes, so all but one are slow."""
+"""The tuner from end to end. Each search starts processes, which makes it slow."""
 
 import json
 import subprocess
@@ -18,7 +18,7 @@ from lit_optim.errors import InputError
 from lit_optim.hardware.device import has_fast_bfloat16
 from lit_optim.tuning import search
 from tests.helpers import BARE, Hooks, assert_identical, weights
-from tests.tuning.projects import Data, Model
+from tests.tuning.projects import Data, Demanding, Model
 
 pytestmark = pytest.mark.skipif(
     not has_fast_bfloat16(torch.device("cpu")), reason="the precision lever needs bfloat16 hardware"
@@ -36,6 +36,7 @@ def verdicts(kind, levers, **options):
     return tuned, {row.label: row.verdict for row in tuned.report.rows[1:]}
 
 
+@pytest.mark.slow
 def test_the_overlay_adds_to_the_run_and_nothing_of_the_users_is_touched(capsys):
     own = {"class_path": "lightning.pytorch.callbacks.LearningRateMonitor"}
     config = {
@@ -164,3 +165,11 @@ def test_refusals():
     ]:
         with pytest.raises(InputError, match=cause):
             lit_optim.tune(Model(), **options)
+
+
+@pytest.mark.slow
+def test_a_demanding_project():
+    levers = ["channels-last", "loader workers"]
+    report = lit_optim.tune(Demanding(), levers=levers, max_steps=10, accelerator="cpu").report
+    assert [row.label for row in report.rows] == ["baseline", "channels-last"]
+    assert report.rows[1].gradient_error < 1e-4 and report.facts.planned_samples == 160
