@@ -17,6 +17,7 @@ from benchmarks.common import BARE, DATA
 from lit_optim.callbacks.base import Callback
 
 ROOT = Path(__file__).parents[1]
+accelerator = "cpu"  # the `device` fixture changes it
 TINY_PEPTIDE = {
     "width": 40,
     "hidden": 16,
@@ -89,7 +90,7 @@ class Hooks(Callback):
 
 
 def make_trainer(*callbacks, namespace=pl, **options):
-    defaults = {**BARE, "accelerator": "cpu", "num_sanity_val_steps": 0}
+    defaults = {**BARE, "accelerator": accelerator, "devices": 1, "num_sanity_val_steps": 0}
     if "max_steps" not in options:
         defaults["max_epochs"] = 1
     if "LOCAL_RANK" in os.environ:
@@ -104,7 +105,7 @@ def weights(model):
 
 
 def assert_identical(actual, expected):
-    torch.testing.assert_close(actual, expected, rtol=0, atol=0)
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0, check_device=False)
 
 
 def _as_rank(rank, port, folder, function, args):
@@ -171,7 +172,7 @@ class GAN(pl.LightningModule):
         self.critic = nn.Sequential(nn.Linear(8, 16), nn.Tanh(), nn.Linear(16, 1))
 
     def training_step(self, batch):
-        real, noise = batch[0], torch.randn(len(batch[0]), 4)
+        real, noise = batch[0], torch.randn(len(batch[0]), 4, device=self.device)
         losses = (
             lambda: self.critic(self.generator(noise).detach()).mean() - self.critic(real).mean(),
             lambda: -self.critic(self.generator(noise)).mean(),

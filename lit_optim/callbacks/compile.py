@@ -1,6 +1,7 @@
 """`torch.compile` as a callback."""
 
 import functools
+import inspect
 import types
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -13,6 +14,7 @@ from torchmetrics import Metric
 from lit_optim.callbacks.base import Callback, log_metrics, say, submodule
 from lit_optim.errors import require
 from lit_optim.hardware.compiler import compiled_so_far
+from lit_optim.hardware.graphs import Replayer, can_record
 
 # With static shapes each new shape is a graph. torch stops compiling after 8 by default.
 STATIC_GRAPH_LIMIT = 64
@@ -28,15 +30,17 @@ class Compile(Callback):
     (graphs added after the first compiled batch).
 
     Args:
-        modules: Names of the submodules to compile. By default, the LightningModule's `forward`
-            and each child that has parameters. Naming a block that is called many times compiles
-            far sooner than naming the whole.
+        modules: Names of the submodules or methods to compile. By default, the LightningModule's
+            `forward` and each child that has parameters. Naming a block that is called many times
+            compiles far sooner than naming the whole.
         devices: Compile only on these kinds of device, such as `["cuda"]`. By default, on any.
         start_step: Run uncompiled until this optimizer step, to see a first rate without a wait.
         mode: As in `torch.compile`.
         dynamic: As in `torch.compile`.
         fullgraph: As in `torch.compile`.
         backend: As in `torch.compile`.
+        replay: On an NVIDIA GPU, this submodule's forward and backward passes become one CUDA
+            graph each, for each shape. Its Python code then no longer runs in training.
     """
 
     def __init__(
@@ -48,13 +52,19 @@ class Compile(Callback):
         dynamic: bool | None = None,
         fullgraph: bool = False,
         backend: str = "inductor",
+        replay: str | None = None,
     ) -> None:
         modes = ["default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs"]
         require(mode in (None, *modes), f"Compile: mode must be one of {modes}, not {mode!r}.")
         for kind in devices or []:
             kinds = ["cpu", "cuda", "mps", "xpu"]
             require(kind in kinds, f"Compile: devices must be among {kinds}, not {kind!r}.")
+        require(
+            replay is None or mode not in ("reduce-overhead", "max-autotune"),
+            f"Compile: mode {mode} makes CUDA graphs of its own. Leave out either it or replay.",
+        )
         self.modules = modules
+        self.replay = replay
         self.devices = devices
         self.start_step = start_step
         self.options: dict[str, Any] = {
@@ -64,7 +74,8 @@ class Compile(Callback):
             "backend": backend,
         }
         self.seconds, self.graphs, self.recompilations = 0.0, 0, 0
-        self._targets: list[nn.Module] = []
+        self._pending = False
+        self._targets: list[tuple[nn.Module, str]] = []
         self._originals: list[tuple[nn.Module, str, Any]] = []
 
     def applies_to(self, device: torch.device) -> bool:
@@ -72,17 +83,22 @@ class Compile(Callback):
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self.seconds, self.graphs, self.recompilations = 0.0, 0, 0
-        wanted = self.applies_to(trainer.strategy.root_device)
-        self._targets = list(self._find_targets(pl_module)) if wanted else []
+        self._pending = self.applies_to(trainer.strategy.root_device)
+        self._targets = list(self._find_targets(pl_module)) if self._pending else []
+        if self.replay is not None:
+            submodule(pl_module, self.replay, "Compile")
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
-        if self._targets and trainer.global_step >= self.start_step:
+        if self._pending and trainer.global_step >= self.start_step:
             say(trainer, "Compile: compiling. The next step can take a minute or more.")
             self._patch(pl_module, "log", torch.compiler.disable(pl_module.log))
             self._patch(pl_module, "log_dict", torch.compiler.disable(pl_module.log_dict))
-            for module in self._targets:
-                self._patch(module, "forward", self._compiled(trainer, module))
-            self._targets = []
+            for module, name in self._targets:
+                self._patch(module, name, self._compiled(trainer, getattr(module, name)))
+            if self.replay is not None and can_record(pl_module.device):
+                module = pl_module.get_submodule(self.replay)
+                self._patch(module, "forward", _replayed(trainer, module))
+            self._targets, self._pending = [], False
             self._checked = False
         if self._originals:
             self._before = compiled_so_far()
@@ -108,15 +124,17 @@ class Compile(Callback):
     def on_exception(self, *_: Any) -> None:
         self._restore()
 
-    def _find_targets(self, pl_module: LightningModule) -> Iterator[nn.Module]:
+    def _find_targets(self, pl_module: LightningModule) -> Iterator[tuple[nn.Module, str]]:
         if self.modules is None:
-            yield pl_module
-            yield from _callable_children(pl_module)
+            yield from ((each, "forward") for each in (pl_module, *_callable_children(pl_module)))
         for name in self.modules or []:
-            yield submodule(pl_module, name, "Compile")
+            path, _, last = name.rpartition(".")
+            if inspect.ismethod(getattr(owner := submodule(pl_module, path, "Compile"), last, 0)):
+                yield owner, last
+            else:
+                yield submodule(pl_module, name, "Compile"), "forward"
 
-    def _compiled(self, trainer: Trainer, module: nn.Module) -> Callable[..., Any]:
-        eager = module.forward
+    def _compiled(self, trainer: Trainer, eager: Callable[..., Any]) -> Callable[..., Any]:
         compiled = torch.compile(_own_frame(eager), **self.options)
         # Left until the backward pass, a failure there would come too late to fall back.
         compiled = torch._functorch.config.patch(force_non_lazy_backward_lowering=True)(compiled)
@@ -147,6 +165,17 @@ class Compile(Callback):
             delattr(module, name)
             if original is not None:
                 setattr(module, name, original)
+
+
+def _replayed(trainer: Trainer, module: nn.Module) -> Callable[..., Any]:
+    inner, replayer = module.forward, Replayer(module)
+
+    @torch.compiler.disable
+    @functools.wraps(inner)
+    def forward(*args: Any, **kwargs: Any) -> Any:
+        return replayer(inner, *args, **kwargs) if trainer.training else inner(*args, **kwargs)
+
+    return forward
 
 
 def _callable_children(module: nn.Module) -> Iterator[nn.Module]:

@@ -18,12 +18,12 @@ from lit_optim.diagnosis.module_calls import ModuleCalls
 from lit_optim.diagnosis.timeline import PHASES, Timeline
 from lit_optim.hardware import memory
 from lit_optim.hardware.compiler import compiled_so_far
+from lit_optim.hardware.device import HOST
 from lit_optim.patching import Patches
 from lit_optim.training.batches import IGNORED_LABEL, count_batch, named_tensors
 from lit_optim.training.ranks import gather
 
 INSPECTED = range(2, 4)
-HOST = torch.device("cpu")
 
 
 class Examination:

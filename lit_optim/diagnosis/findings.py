@@ -49,14 +49,14 @@ def mean(steps: Sequence[Times]) -> Times:
     return {phase: statistics.fmean(step[phase] for step in steps) for phase in steps[0]}
 
 
-def _share(times: Times, *phases: str) -> float:
+def share_of(times: Times, *phases: str) -> float:
     return sum(times[phase] for phase in phases) / sum(times.values())
 
 
 def input_bound(steps: Sequence[Times]) -> Iterator[Finding]:
     """From the mean, as workers deliver in bursts, but without the one longest wait."""
     times = mean(sorted(steps, key=lambda step: step["data"])[:-1] or steps)
-    share = _share(times, "data")
+    share = share_of(times, "data")
     if share >= MIN_SHARE and times["data"] >= MIN_SEC:
         yield Finding(
             "input_bound",
@@ -76,7 +76,7 @@ def duplicate_forward(times: Times, steps: Sequence[RepeatedCalls]) -> Iterator[
                 "duplicate_forward",
                 f"{name} runs again on the same input, at {site}.",
                 "Keep the first call's output, and use it for both purposes.",
-                work * _share(times, *COMPUTE),
+                work * share_of(times, *COMPUTE),
             )
 
 
@@ -103,7 +103,7 @@ def padding(times: Times, tokens: float, slots: float) -> Iterator[Finding]:
             "padding",
             f"{share:.0%} of the token slots are padding.",
             "Pad to each batch's longest sample, and group samples by length or pack them.",
-            share * _share(times, *COMPUTE),
+            share * share_of(times, *COMPUTE),
         )
 
 

@@ -6,6 +6,8 @@ from typing import Any
 
 import torch
 
+HOST = torch.device("cpu")
+
 
 def is_cpu(device: torch.device) -> bool:
     return device.type == "cpu"

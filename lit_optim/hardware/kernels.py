@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-# Up to this many keys, plain matmuls beat the CPU's fused attention, whose backward pass is slow.
+# Up to this many keys, plain matmuls beat fused attention: on a CPU, and on a GPU once compiled.
 SHORT_ATTENTION_KEYS = 256
 SMALLEST_COARSE_RATE = 0.01  # below it, rounding a rate to 16 bits would change it noticeably
 
@@ -26,7 +26,8 @@ ATTENTION_KERNELS = {
 
 def attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None = None) -> Tensor:
     """Scaled dot-product attention over `(batch, heads, length, dim)`; `mask` is True to attend."""
-    if query.device.type != "cpu" or key.shape[-2] > SHORT_ATTENTION_KEYS:
+    cheap_steps = query.device.type == "cpu" or torch.compiler.is_compiling()
+    if not cheap_steps or key.shape[-2] > SHORT_ATTENTION_KEYS:
         return F.scaled_dot_product_attention(query, key, value, attn_mask=mask)
     scores = (query @ key.mT).float() * query.shape[-1] ** -0.5
     if mask is not None:

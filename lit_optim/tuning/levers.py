@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
-from lit_optim.diagnosis.findings import COMPUTE, Times
+from lit_optim.diagnosis.findings import COMPUTE, Times, share_of
 from lit_optim.tuning.facts import Facts
 from lit_optim.tuning.project import Settings
 
@@ -31,7 +31,7 @@ class Lever:
     turn: int = 1
 
     def share(self, times: Times) -> float:
-        return sum(times[phase] for phase in self.phases) / sum(times.values())
+        return share_of(times, *self.phases)
 
 
 def _allocator(facts: Facts, settings: Settings) -> Iterator[Option]:
@@ -136,9 +136,11 @@ def _smaller_batch(facts: Facts, settings: Settings) -> Iterator[Option]:
 
 
 def _other_batch(facts: Facts, settings: Settings) -> Iterator[Option]:
-    for factor in (2, 4, 8) if facts.batch_size else ():
-        size = (facts.batch_size or 0) * factor
-        effective = max(size, size // factor * facts.accumulation // size * size)
+    if facts.batch_size is None:
+        return
+    for factor in (2, 4, 8):
+        size = facts.batch_size * factor
+        effective = size * max(1, facts.accumulation // factor)
         change = {"batch_size": size, "effective_batch_size": effective}
         yield f"batch {size}, effective batch {effective}", change
 

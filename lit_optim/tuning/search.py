@@ -262,26 +262,29 @@ class Search:
             return None
         return f"rejected: {deviation}; the limits are {LOSS_TOLERANCE * limit:.1%} and {limit:.1%}"
 
+    def _measure_again(self, best: Side) -> None:
+        """Winning a duel takes some luck, so the result meets a fresh baseline in long turns."""
+        runner = self._spare_runner()
+        if "keep_freed_memory" in best.settings:
+            runner.restart()
+        baseline, earlier = self._start(runner, {}, None), len(best.slices)
+        end = min(self.deadline, time.monotonic() + 2 * FINAL_SEC)
+        ratios: list[float] = []
+        while not ratios or time.monotonic() < end - best.step_sec - baseline.step_sec:
+            ratios.append(best.turn(1.0) / baseline.turn(1.0))
+        if len(ratios) >= 3:
+            self.cumulative = statistics.geometric_mean(ratios)
+            best.slices = best.slices[earlier:]
+
     def _conclude(self) -> Report:
-        """Winning a duel takes some luck, so the result is measured again against the baseline."""
         best, baseline = self.best, self.baseline
         startup_sec = best.startup_sec
         if best is not baseline and not best.parked and self._left_sec() > 0:
             self._show("measuring the result")
             with contextlib.suppress(TrialFailed):
-                runner = self._spare_runner()
-                if "keep_freed_memory" in best.settings:
-                    runner.restart()
-                again, earlier = self._start(runner, {}, None), len(best.slices)
-                end = min(self.deadline, time.monotonic() + 2 * FINAL_SEC)
-                ratios: list[float] = []
-                while not ratios or time.monotonic() < end - best.step_sec - again.step_sec:
-                    ratios.append(best.turn(1.0) / again.turn(1.0))
-                if len(best.slices) - earlier >= 3:
-                    self.cumulative = statistics.geometric_mean(ratios)
-                    best.slices = best.slices[earlier:]  # long turns, as in a real fit
+                self._measure_again(best)
         if self.cumulative <= 1:
-            best, self.cumulative = baseline, 1.0
+            best, self.cumulative, startup_sec = baseline, 1.0, baseline.startup_sec
         first = Row("baseline", "", {}, best.rate / self.cumulative, cumulative=1.0)
         first.memory_gib, first.startup_sec = (
             baseline.warmed.memory_bytes / GIB,

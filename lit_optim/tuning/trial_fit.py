@@ -24,7 +24,7 @@ from lit_optim.diagnosis.timeline import Timeline
 from lit_optim.errors import require
 from lit_optim.hardware import memory
 from lit_optim.hardware.compiler import compiled_so_far
-from lit_optim.hardware.device import clock
+from lit_optim.hardware.device import HOST, clock
 from lit_optim.namespaces import kinds
 from lit_optim.patching import Patches
 from lit_optim.training.batches import count_batch, named_tensors
@@ -35,7 +35,6 @@ from lit_optim.tuning.probe import Case, Deviation
 from lit_optim.tuning.project import Project, Settings, as_list, callback_specs
 
 WARM_SEC, SLOW_STEP_SEC = 0.3, 2.0
-HOST = torch.device("cpu")
 # Of the callbacks that come with Lightning or this package, these save, stop or only report.
 NOT_IN_TRIALS = {
     "Checkpoint",

@@ -5,7 +5,7 @@ import torch
 
 from lit_optim.callbacks import Compile, ThroughputLogger
 from lit_optim.errors import InputError
-from tests.helpers import Regressor, assert_identical, loader, make_trainer, weights
+from tests.helpers import Regressor, assert_identical, fitted, loader, make_trainer, weights
 
 
 class Logging(Regressor):
@@ -44,6 +44,30 @@ def test_waits_for_its_device_and_step(options):
     callback = Compile(backend="eager", **options)
     make_trainer(callback).fit(Regressor(), loader())
     assert callback.graphs == 0
+
+
+def test_a_method_can_be_named_and_replay_waits_for_a_gpu():
+    model, callback = Regressor(), Compile(["loss"], backend="aot_eager", replay="net")
+    assert_identical(fitted(model, callback), fitted(Regressor()))
+    assert callback.graphs == 1 and "loss" not in vars(model)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("modules", [[], None])
+@pytest.mark.parametrize("precision", ["32-true", "bf16-mixed", "16-mixed"])
+def test_a_replayed_module_trains_the_same(modules, precision):
+    def fit(*callbacks):
+        model, calls = Regressor(), []
+        model.net.insert(1, torch.nn.BatchNorm1d(16))
+        model.net[0].register_forward_hook(torch.compiler.disable(lambda *_: calls.append(1)))
+        options = {"precision": precision, "accumulate_grad_batches": 2, "max_epochs": 5}
+        data = {"train": loader(60), "val": loader(8), "accelerator": "cuda"}
+        return fitted(model, *callbacks, ThroughputLogger(), **data | options), len(calls)
+
+    replayed, calls = fit(Compile(modules, backend="eager", replay="net"))
+    plain, plain_calls = fit()
+    torch.testing.assert_close(replayed, plain)
+    assert calls < plain_calls / 2
 
 
 def test_an_unknown_module_is_named():

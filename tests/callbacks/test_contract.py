@@ -101,13 +101,13 @@ def fresh_compiler():
 
 @pytest.mark.parametrize("scenario", SCENARIOS)
 @pytest.mark.parametrize("group", GROUPS)
-def test_training_is_unchanged(group, scenario):
+def test_training_is_unchanged(group, scenario, device):
     options = SCENARIOS[scenario]
     assert_identical(fit(make_callbacks(group), **options), fit([], **options))
 
 
 @pytest.mark.parametrize("group", GROUPS)
-def test_resume(group):
+def test_resume(group, device):
     def callbacks():
         return make_callbacks(group) + [package.LastCheckpoint()] * (
             "LastCheckpoint" not in GROUPS[group]

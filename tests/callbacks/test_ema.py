@@ -22,7 +22,7 @@ def averaged(steps, decay, warmup=True):
 
 
 @pytest.mark.parametrize("ema_first", [True, False])
-def test_every_validation_hook_and_the_checkpoint_see_the_average(ema_first):
+def test_every_validation_hook_and_the_checkpoint_see_the_average(ema_first, device):
     steps, seen = trajectory(), []
     hooks = ("start", "epoch_start", "batch_end", "epoch_end", "end")
     watch = Hooks(
@@ -34,7 +34,7 @@ def test_every_validation_hook_and_the_checkpoint_see_the_average(ema_first):
     checkpoint = torch.load(saver.best_model_path, weights_only=True)
     assert len(seen) == 5
     for state in (*seen, weights(model), checkpoint["state_dict"]):
-        torch.testing.assert_close(state, averaged(steps, 0.9))
+        torch.testing.assert_close(state, averaged(steps, 0.9), check_device=False)
     assert_identical(checkpoint["current_model_state"], steps[-1])
 
 

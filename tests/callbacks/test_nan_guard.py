@@ -50,7 +50,7 @@ class Root(nn.Module):
 @pytest.mark.parametrize("optimizer", [torch.optim.AdamW, torch.optim.LBFGS])
 @pytest.mark.parametrize(("accumulation", "lost"), [(1, [2]), (2, [2, 3])])
 def test_a_bad_step_leaves_weights_buffers_and_optimizer_untouched(
-    accumulation, lost, optimizer, value
+    accumulation, lost, optimizer, value, device
 ):
     options = {"accumulate_grad_batches": accumulation, "gradient_clip_val": 1.0}
     guarded, clean, logger = (
@@ -74,7 +74,7 @@ def test_an_infinite_loss_with_a_finite_gradient_is_skipped():
     assert (guard.skipped_steps, guard.cause[:2]) == (1, ("training_step", "forward"))
 
 
-def test_names_the_module_whose_backward_pass_breaks(capsys):
+def test_names_the_module_whose_backward_pass_breaks(capsys, device):
     model, guard = Regressor(), NaNGuard(patience=3, max_saved=2)
     model.net.insert(2, Root())
     before = fitted(Regressor(), max_steps=0)["net.0.weight"]
@@ -131,10 +131,10 @@ def test_only_an_unbroken_run_stops_the_fit():
 
 
 @pytest.mark.parametrize("fused", [False, True])
-def test_float16s_overflows_raise_no_alarm_and_a_nan_does(fused):
+def test_float16s_overflows_raise_no_alarm_and_a_nan_does(fused, device):
     def fit(*callbacks, **bad):
-        scaler = torch.amp.GradScaler("cpu", init_scale=2.0**18)
-        plugin = MixedPrecision("16-mixed", "cpu", scaler)
+        scaler = torch.amp.GradScaler(device.type, init_scale=2.0**18)
+        plugin = MixedPrecision("16-mixed", device.type, scaler)
         result = fitted(Normalized(fused=fused), *callbacks, train=batches(**bad), plugins=[plugin])
         assert scaler.get_scale() < 2.0**18
         return result
@@ -147,7 +147,7 @@ def test_float16s_overflows_raise_no_alarm_and_a_nan_does(fused):
 
 
 @pytest.mark.parametrize("wrapped", [True, False])
-def test_manual_optimization(wrapped):
+def test_manual_optimization(wrapped, device):
     model, guard = GAN(), NaNGuard()
     if not wrapped:
         model.optimizers = lambda: model.trainer.optimizers

@@ -54,7 +54,9 @@ def observe(model, *callbacks, **options):
 @pytest.mark.parametrize("accumulation", [1, 3])
 @pytest.mark.parametrize("backward", [False, True])
 @pytest.mark.parametrize("limit", [1, 5, 8])
-def test_a_split_batch_gives_the_same_update_logs_and_outputs(limit, backward, accumulation):
+def test_a_split_batch_gives_the_same_update_logs_and_outputs(
+    limit, backward, accumulation, device
+):
     guard, options = OOMGuard(), {"accumulate_grad_batches": accumulation, "gradient_clip_val": 1.0}
     split = observe(Logging(limit, backward=backward), guard, **options)
     torch.testing.assert_close(split, observe(Logging(100), **options), rtol=1e-4, atol=1e-5)
@@ -76,10 +78,10 @@ def test_running_statistics_see_a_batch_once():
     assert fitted(model, OOMGuard())["net.1.num_batches_tracked"] == 8
 
 
-def test_a_real_failed_allocation_and_a_function_for_unusual_batches():
+def test_a_real_failed_allocation_and_a_function_for_unusual_batches(device):
     class TimeFirst(Regressor):
         def loss(self, batch):
-            torch.empty(2**60 if batch[0].shape[1] > 4 else 0, dtype=torch.uint8)
+            batch[0].new_empty(2**50 if batch[0].shape[1] > 4 else 0)
             return super().loss([tensor.T for tensor in batch])
 
     def split(batch):

@@ -44,14 +44,15 @@ def shuffled():
     ],
     ids=lambda lever: next(iter(lever)),
 )
-def test_each_lever_trains_the_same_and_is_undone(lever):
+def test_each_lever_trains_the_same_and_is_undone(lever, device):
     def state():
         flash = torch.backends.cuda.flash_sdp_enabled()
         return torch.get_num_threads(), torch.get_float32_matmul_precision(), flash
 
     before, model = state(), Mixed()
     result = fitted(model, Speedups(**lever), train=shuffled())
-    torch.testing.assert_close(result, fitted(Mixed(), train=shuffled()), rtol=1e-3, atol=1e-4)
+    error = 2e-3 if device.type == "cuda" else 1e-4  # convolutions there use TF32
+    torch.testing.assert_close(result, fitted(Mixed(), train=shuffled()), rtol=1e-3, atol=error)
     assert state() == before and model.conv.weight.is_contiguous()
     assert "forward" not in vars(model.net)
 

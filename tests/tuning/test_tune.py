@@ -37,6 +37,13 @@ def verdicts(kind, levers, **options):
 
 
 @pytest.mark.slow
+def test_the_effective_batch_changes_only_when_asked():
+    tuned, _ = verdicts("plain", ["effective batch"], change_batch=True)
+    assert tuned.report.settings["effective_batch_size"] == tuned.report.settings["batch_size"] > 32
+    assert not verdicts("plain", ["effective batch"])[0].report.settings
+
+
+@pytest.mark.slow
 def test_the_overlay_adds_to_the_run_and_nothing_of_the_users_is_touched(capsys):
     own = {"class_path": "lightning.pytorch.callbacks.LearningRateMonitor"}
     config = {

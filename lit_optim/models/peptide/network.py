@@ -30,8 +30,12 @@ class MassEmbedding(nn.Module):
     def forward(self, mass: Tensor) -> Tensor:
         # Not a buffer, which `.half()` would round. Phases reach 1e5, so they take float64.
         frequency = torch.logspace(
-            0, math.log10(MAX_FREQUENCY), len(self.scale) // 2, dtype=torch.float64
-        ).to(mass.device, non_blocking=True)
+            0,
+            math.log10(MAX_FREQUENCY),
+            len(self.scale) // 2,
+            dtype=torch.float64,
+            device=mass.device,
+        )
         turns = (mass.double()[..., None] / self.max_mass * frequency).frac().float()
         phase = 2 * math.pi * turns
         return torch.cat([phase.sin(), phase.cos()], -1) * self.scale
@@ -136,13 +140,19 @@ class RecursiveSequencer(nn.Module):
         """Logits after each supervision step: `(steps, batch, slots, tokens)`, in float32."""
         encoded, mask = self.encoder(spectra)
         memory = self.core.project(encoded)
-        y = self.y_start[:slots].expand(len(encoded), -1, -1)
-        z = self.z_start[:slots]
+        # Copies, not views, so that every step has the same layout and compiles once.
+        y, z = (start[:slots].repeat(len(encoded), 1, 1) for start in (self.y_start, self.z_start))
         guesses = []
         for _ in range(self.supervision_steps):
-            guess = self.embed(y.softmax(-1)) + self.position[:slots]
-            for _ in range(self.latent_steps):
-                z = self.core(guess + z, memory, mask) + z
-            y = self.head(self.core(guess + z)).float()
+            y, z = self.refine(y, z, memory, mask)
             guesses.append(y)
         return torch.stack(guesses)
+
+    def refine(
+        self, y: Tensor, z: Tensor, memory: list[KeysValues], mask: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """One supervision step."""
+        guess = self.embed(y.softmax(-1)) + self.position[: y.shape[1]]
+        for _ in range(self.latent_steps):
+            z = self.core(guess + z, memory, mask) + z
+        return self.head(self.core(guess + z)).float(), z
