@@ -10,7 +10,7 @@ from pathlib import Path
 
 import torch
 
-from lit_optim.hardware.device import default_device, device_name
+from lit_optim.hardware.device import clock, default_device, device_name
 
 DATA = Path(os.environ.get("LIT_OPTIM_DATA", Path(__file__).parents[2] / "shared" / "data"))
 DEVICE = default_device()
@@ -53,3 +53,20 @@ def header(title):
     print(
         f"\n### {title}\n\n{machine()}\n\n| | Measured | Target | |\n|---|---|---|---|", flush=True
     )
+
+
+def race(sides, repeats):
+    """Seconds for each of the named functions, which take turns, and their results."""
+    seconds, results = {name: [] for name in sides}, {}
+    for _ in range(repeats):
+        for name, side in sides.items():
+            start = clock(DEVICE)
+            results[name] = side()
+            seconds[name].append(clock(DEVICE) - start)
+    return seconds, results
+
+
+def speedup_row(what, slow, fast, target=None):
+    ratios = [a / b for a, b in zip(slow, fast, strict=True)]
+    met = statistics.median(ratios) >= target if target else None
+    row(what, spread(ratios, 2), target or "", met)

@@ -4,10 +4,11 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from lit_optim.generation.api import generate
     from lit_optim.tuning.api import tune
 
-__all__ = ["tune"]
-_HOMES = {"tune": "lit_optim.tuning.api"}
+__all__ = ["generate", "tune"]
+_HOMES = {"generate": "lit_optim.generation.api", "tune": "lit_optim.tuning.api"}
 
 
 def __getattr__(name: str) -> Any:

@@ -2,9 +2,12 @@
 
 from lit_optim.callbacks.batch_size_finder import BatchSizeFinder
 from lit_optim.callbacks.compile import Compile
+from lit_optim.callbacks.decoding_task import DecodingTask
 from lit_optim.callbacks.doctor import Doctor
 from lit_optim.callbacks.ema import EMA
+from lit_optim.callbacks.exact_match import TrueARExactMatch
 from lit_optim.callbacks.gpu_monitor import GPUMonitor
+from lit_optim.callbacks.kv_cache_eval import KVCacheEval
 from lit_optim.callbacks.last_checkpoint import LastCheckpoint
 from lit_optim.callbacks.nan_guard import NaNGuard
 from lit_optim.callbacks.oom_guard import OOMGuard
@@ -17,11 +20,14 @@ __all__ = [
     "BatchCount",
     "BatchSizeFinder",
     "Compile",
+    "DecodingTask",
     "Doctor",
     "GPUMonitor",
+    "KVCacheEval",
     "LastCheckpoint",
     "NaNGuard",
     "OOMGuard",
     "Speedups",
     "ThroughputLogger",
+    "TrueARExactMatch",
 ]

@@ -47,6 +47,13 @@ def tensorboards(trainer: pl.Trainer) -> Iterator[Any]:
             yield logger.experiment  # type: ignore[attr-defined]
 
 
+def log_text(trainer: pl.Trainer, tag: str, text: str) -> None:
+    """As a code block, which TensorBoard does not read as Markdown."""
+    block = "\n".join(f"    {line}" for line in text.splitlines())
+    for board in tensorboards(trainer):
+        board.add_text(tag, block, internals.log_step(trainer))
+
+
 def say(trainer: pl.Trainer, message: str) -> None:
     """Print once across ranks, above any progress bar."""
     if trainer.is_global_zero:

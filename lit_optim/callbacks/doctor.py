@@ -3,7 +3,6 @@
 import dataclasses
 import json
 import tempfile
-import textwrap
 from typing import Any
 
 import fsspec
@@ -14,9 +13,9 @@ from lit_optim.callbacks.base import (
     Callback,
     last_log_step,
     log_metrics,
+    log_text,
     run_folder,
     say,
-    tensorboards,
 )
 from lit_optim.diagnosis.examination import Examination
 from lit_optim.diagnosis.findings import Finding, eval_mode, ranked
@@ -129,8 +128,7 @@ class Doctor(Callback):
         lines += [f"  {key:10}{ms:9.2f} ms {ms / total:5.0%}" for key, ms in self.times_ms.items()]
         lines += [f"{n}. {finding}" for n, finding in enumerate(self.findings, 1)]
         text = "\n".join(lines if self.findings else [*lines, "Nothing to fix."])
-        for writer in tensorboards(trainer):
-            writer.add_text("doctor", textwrap.indent(text, "    "), trainer.global_step)
+        log_text(trainer, "doctor", text)
         if trainer.is_global_zero:
             findings = [dataclasses.asdict(finding) for finding in self.findings]
             with fsspec.open(f"{self._folder}/doctor.json", "w", auto_mkdir=True) as file:

@@ -12,8 +12,8 @@ from lightning.pytorch import LightningModule, Trainer
 from lit_optim import internals
 from lit_optim.callbacks.base import Checkpoint, run_folder, say
 from lit_optim.errors import require_positive
+from lit_optim.hardware.randomness import get_random_state, set_random_state
 from lit_optim.training.checkpoints import replacing
-from lit_optim.training.randomness import get_random_state, set_random_state
 from lit_optim.training.ranks import gather
 
 

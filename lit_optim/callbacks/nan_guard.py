@@ -16,10 +16,10 @@ from lit_optim.callbacks.base import Callback, log_metrics, run_folder, say
 from lit_optim.diagnosis import replay
 from lit_optim.diagnosis.nonfinite import Cause, RecordedStep, find_cause
 from lit_optim.errors import TrainingStopped, require, require_positive
+from lit_optim.hardware.randomness import get_random_state
 from lit_optim.patching import Patches
 from lit_optim.training.batches import with_own_containers
 from lit_optim.training.precision import loss_scaler, reset_scaler
-from lit_optim.training.randomness import get_random_state
 from lit_optim.training.ranks import gather
 from lit_optim.training.running_state import RunningState, has_running_state
 

@@ -9,8 +9,8 @@ import torch
 from lightning.pytorch import Trainer
 from torch import Tensor
 
+from lit_optim.hardware.randomness import set_random_state
 from lit_optim.training.batches import named_tensors
-from lit_optim.training.randomness import set_random_state
 from lit_optim.trial.rerun import rerun
 
 OUTSIDE_MODULES = "training_step"

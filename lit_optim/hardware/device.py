@@ -96,16 +96,3 @@ def peak_flops(device: torch.device, dtype: torch.dtype, seconds: float = 0.1) -
             torch.mm(matrix, matrix, out=product)
         times.append(clock(device) - start)
     return 4 * 2 * size**3 / min(times)
-
-
-def get_random_state(device: torch.device) -> list[torch.Tensor]:
-    states = [torch.get_rng_state()]
-    if not is_cpu(device):
-        states.append(torch.get_device_module(device).get_rng_state(device))
-    return states
-
-
-def set_random_state(device: torch.device, states: list[torch.Tensor]) -> None:
-    torch.set_rng_state(states[0])
-    if len(states) > 1 and not is_cpu(device):
-        torch.get_device_module(device).set_rng_state(states[1], device)

@@ -74,9 +74,10 @@ class _Recording:
             ends, starts = [outputs[i] for i in self.seeds], [inputs[i] for i in learned]
             return torch.autograd.grad(ends, starts, [*self.seeds.values()], allow_unused=True)
 
-        with torch.autocast("cuda", enabled=False):
-            self.backward, gradients = record(backward, pool) if self.seeds else (None, ())
-        self.gradients = {i: g for i, g in zip(learned, gradients, strict=False) if g is not None}
+        if self.seeds:
+            with torch.autocast("cuda", enabled=False):
+                self.backward, found = record(backward, pool)
+            self.gradients = {i: g for i, g in zip(learned, found, strict=True) if g is not None}
         self.outputs = [output.detach() for output in outputs]
 
 

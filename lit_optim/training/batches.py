@@ -5,6 +5,7 @@ from collections.abc import Mapping, MutableMapping
 from typing import Any, NamedTuple
 
 import torch
+from lightning_utilities import apply_to_collection
 from torch import Tensor
 
 IGNORED_LABEL = -100  # the default `ignore_index` of torch's losses
@@ -75,6 +76,11 @@ def with_own_containers(batch: Any) -> Any:
         copied.update({key: with_own_containers(value) for key, value in batch.items()})
         return copied
     return copy.copy(batch) if hasattr(batch, "__dataclass_fields__") else batch
+
+
+def copied(batch: Any, device: torch.device | None = None) -> Any:
+    """With tensors of its own, as a step may change its batch in place."""
+    return apply_to_collection(batch, Tensor, lambda x: x.to(device, copy=True), allow_frozen=True)
 
 
 def versions(batch: Any) -> list[int]:

@@ -15,8 +15,8 @@ from torch.utils._pytree import tree_leaves, tree_map
 from torch.utils.data import DistributedSampler, IterableDataset
 
 from lit_optim import internals
+from lit_optim.hardware.randomness import get_random_state, set_random_state
 from lit_optim.patching import Patches
-from lit_optim.training.randomness import get_random_state, set_random_state
 from lit_optim.trial.feeds import Feed, LoaderFeed, SampleFeed, is_plain, resized
 from lit_optim.trial.snapshot import Snapshot
 

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from lit_optim import namespaces
-from lit_optim.training.randomness import get_random_state, set_random_state
+from lit_optim.hardware.randomness import get_random_state, set_random_state
 
 # Base classes by name, to match both of Lightning's namespaces.
 OUTSIDE_WORLD = {

@@ -12,12 +12,12 @@ from typing import Any
 import torch
 from lightning.pytorch import Trainer
 from lightning.pytorch.loggers.logger import DummyLogger
-from lightning_utilities import apply_to_collection
 
 from lit_optim import internals
 from lit_optim.hardware import memory
 from lit_optim.hardware.device import clock
 from lit_optim.patching import Patches
+from lit_optim.training.batches import copied
 from lit_optim.training.precision import reset_scaler
 from lit_optim.training.ranks import alone, gather
 from lit_optim.trial.feeds import TooFewSamples
@@ -199,7 +199,7 @@ class Rehearsal:
 
     def _train(self, batches: Sequence[Any], size: int) -> float:
         """Seconds per batch, of which the optimizer's part is spread over the accumulation."""
-        batch = _copy(batches[0])
+        batch = copied(batches[0])
         for config in self.trainer.lr_scheduler_configs:  # or a module may step past their end
             config.scheduler.last_epoch = 0
         reset_scaler(self.trainer, 1.0)  # an overflow would skip the optimizer
@@ -210,7 +210,7 @@ class Rehearsal:
         return self._backward_end - start + share * (end - self._backward_end)
 
     def _validate(self, batches: Sequence[Any], size: int) -> float:
-        batches = _copy(batches)
+        batches = copied(batches)
         start = clock(self.device)
         for index, batch in enumerate(batches):
             internals.run_validation_batch(self.trainer, batch, index if len(batches) > 1 else None)
@@ -243,8 +243,3 @@ class Rehearsal:
             torch.distributed.all_reduce(bucket)
             seconds.append(clock(self.device) - start)
         return min(seconds) * max(1, size_bytes / bucket.nbytes)
-
-
-def _copy(batch: Any) -> Any:
-    """A step may change its batch in place."""
-    return apply_to_collection(batch, torch.Tensor, torch.clone, allow_frozen=True)

@@ -8,12 +8,12 @@ from unittest import mock
 
 import torch
 from lightning.pytorch import Trainer
-from lightning_utilities import apply_to_collection
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from lit_optim.hardware.randomness import set_random_state
+from lit_optim.training.batches import copied
 from lit_optim.training.precision import loss_scaler
-from lit_optim.training.randomness import set_random_state
 from lit_optim.training.splitting import equal_parts
 from lit_optim.trial.rerun import rerun
 
@@ -91,10 +91,7 @@ def compute(trainer: Trainer, case: Case, parts: int = 1, exact: bool = False) -
         module.load_state_dict(case.weights)
         set_random_state(device, case.random_state)
         for batch, *rest in case.steps:
-            batch = apply_to_collection(
-                batch, Tensor, lambda t: t.to(device, copy=True), allow_frozen=True
-            )
-            for part in equal_parts(batch, parts):
+            for part in equal_parts(copied(batch, device), parts):
                 step(part, *rest)
             outcome.losses += [sum(losses)] if parts > 1 else losses
             losses.clear()

@@ -25,10 +25,10 @@ from lit_optim.errors import require
 from lit_optim.hardware import memory
 from lit_optim.hardware.compiler import compiled_so_far
 from lit_optim.hardware.device import HOST, clock
+from lit_optim.hardware.randomness import get_random_state
 from lit_optim.namespaces import kinds
 from lit_optim.patching import Patches
 from lit_optim.training.batches import count_batch, named_tensors
-from lit_optim.training.randomness import get_random_state
 from lit_optim.tuning import probe
 from lit_optim.tuning.facts import Facts, Survey, gather_facts, planned_batches
 from lit_optim.tuning.probe import Case, Deviation

@@ -26,12 +26,31 @@ CLASSES = {
     for name, kind in vars(package).items()
     if isinstance(kind, type) and issubclass(kind, pl.Callback)
 }
+
+
+class Speller:
+    """Reads the regressor's inputs as tokens, and its network as a language model."""
+
+    def __call__(self, module, batch):
+        tokens = (named_tensors(batch)[0][1][:, :4] > 0).long()
+
+        def logits(tokens):
+            return module.net(nn.functional.one_hot(tokens.flatten(), 8).float())
+
+        def model(tokens):
+            return logits(tokens).unflatten(0, tokens.shape)
+
+        return package.DecodingTask(model, tokens[:, :2], tokens[:, 2:])
+
+
 # With these, no callback changes the live weights. EMA's own arithmetic is tested apart.
 ARGUMENTS = {
     "BatchSizeFinder": {"objective": "largest", "max_batch_size": 8, "cache": False},
     "Compile": {"backend": "eager"},
     "Doctor": {"steps": 2},
     "EMA": {"decay": 0.0},
+    "KVCacheEval": {"task": Speller(), "max_new_tokens": 2},
+    "TrueARExactMatch": {"task": Speller(), "max_samples": 12},
 }
 GROUPS = {name: [name] for name in CLASSES} | {"all": [*CLASSES], "reversed": [*CLASSES][::-1]}
 SCENARIOS = {

@@ -1,0 +1,124 @@
+"""All that a model remembers between steps, in tensors that are allocated once."""
+
+from collections.abc import Callable, Hashable, Iterator
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from lit_optim.generation.prompts import Prompts
+
+
+class KVCache:
+    """A model reads `positions` and `context`, and calls `attend`, `append` and `once`.
+
+    Rows leave and change places as they finish, so a model keeps nothing else about them.
+
+    Attributes:
+        positions: `(rows, new tokens)`, counted from each row's own first token.
+        context: The tensors that were given to `generate`, with the rows that are left.
+        mask: `(rows, 1, new tokens, keys)`, True to attend. None if plain causal attention will do.
+    """
+
+    positions: Tensor
+    mask: Tensor | None
+
+    def __init__(self, prompts: Prompts, steps: int, limit: int | None, fixed: bool) -> None:
+        """With `fixed`, steps read a window that reaches past what has been written."""
+        self.context = {name: value.clone() for name, value in prompts.context.items()}
+        self.pads, self.ragged = prompts.pads.clone(), prompts.ragged
+        self.capacity = prompts.tokens.shape[1] + steps
+        self.length = 0
+        self.start: int | Tensor = 0
+        self.columns = self.pads[:0]
+        self._limit, self._fixed = limit, fixed
+        self._start_on_device = self.pads.new_zeros(())
+        self._layers: dict[Hashable, list[Tensor]] = {}
+        self._constants: dict[Hashable, list[Tensor]] = {}
+
+    def attend(self, layer: Hashable, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        """Causal attention over `(rows, heads, new tokens, dim)` and all earlier tokens.
+
+        There may be fewer key and value heads than query heads.
+        """
+        key, value = self.append(layer, key, value)
+        rows, heads, count, dim = query.shape
+        if count == 1:  # query heads that share their keys read them together
+            query = query.reshape(rows, key.shape[1], -1, dim)
+        causal, grouped = self.mask is None and count > 1, query.shape[1] != key.shape[1]
+        mixed = F.scaled_dot_product_attention(
+            query, key, value, self.mask, is_causal=bool(causal), enable_gqa=bool(grouped)
+        )
+        return mixed.reshape(rows, heads, count, -1)
+
+    def append(self, layer: Hashable, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+        """Store the new keys and values. Returns all of them, for attention under `mask`."""
+        if layer not in self._layers:
+            allocate = value.new_zeros if self._fixed else value.new_empty
+            shapes = [(*new.shape[:2], self.capacity, new.shape[3]) for new in (key, value)]
+            self._layers[layer] = [allocate(shape) for shape in shapes]
+        keys, values = self._layers[layer]
+        keys.index_copy_(2, self._slots, key.to(keys.dtype))
+        values.index_copy_(2, self._slots, value)
+        width = self.columns.shape[0]
+        return keys[:, :, :width], values[:, :, :width]
+
+    def once(self, name: Hashable, compute: Callable[[], tuple[Tensor, ...]]) -> tuple[Tensor, ...]:
+        """Tensors with a row for each prompt, such as cross-attention's keys and values."""
+        if name not in self._constants:
+            layout = torch.contiguous_format
+            self._constants[name] = [x.clone(memory_format=layout) for x in compute()]
+        return tuple(self._constants[name])
+
+    # The rest is for the engine.
+
+    def advance(self, count: int, window: int | None = None) -> None:
+        """Make room for `count` tokens. With a `window`, shapes and addresses stay as they were."""
+        self.start = self.length if window is None else self._start_on_device.fill_(self.length)
+        self.length += count
+        width = self.length if window is None else min(window, self.capacity - 1)
+        if width != len(self.columns):
+            self.columns = torch.arange(width, device=self.pads.device)
+
+    def locate(self, count: int) -> None:
+        """The part of `advance` that runs on the device, inside a compiled or replayed step."""
+        self._slots = torch.arange(count, device=self.pads.device) + self.start
+        # Finished rows that are still in the batch may run past the model's last position.
+        self.positions = (self._slots - self.pads[:, None]).clamp(
+            0, self._limit and self._limit - 1
+        )
+        if isinstance(self.start, int) and not self.ragged and (count == 1 or self.start == 0):
+            self.mask = None
+        else:  # padding attends to itself, so that no row of the mask is empty
+            slots = self._slots[:, None]
+            first = torch.minimum(self.pads[:, None, None, None], slots)
+            self.mask = (self.columns >= first) & (self.columns <= slots)
+
+    def repeat(self, times: int) -> None:
+        self._replace(lambda tensor: tensor.repeat_interleave(times, 0))
+
+    def keep(self, wanted: Tensor) -> Tensor:
+        """Drop the other rows, by moving the last rows into the gaps. Returns the new order."""
+        count = int(wanted.sum())
+        gaps, movers = (~wanted[:count]).nonzero()[:, 0], wanted[count:].nonzero()[:, 0] + count
+        order = torch.arange(count, device=wanted.device).index_copy_(0, gaps, movers)
+        if len(gaps):
+            written = [x[:, :, : self.length] for pair in self._layers.values() for x in pair]
+            for tensor in (*written, *self._per_row()):
+                tensor.index_copy_(0, gaps, tensor.index_select(0, movers))
+        self._replace(lambda tensor: tensor[:count].data)
+        return order
+
+    def varying_axes(self) -> Iterator[tuple[Tensor, list[int]]]:
+        yield from ((x, [0, 2]) for pair in self._layers.values() for x in pair)
+        yield from ((x, [0]) for x in (self.columns, *self._per_row()))
+
+    def _per_row(self) -> list[Tensor]:
+        constants = [x for tensors in self._constants.values() for x in tensors]
+        return [self.pads, *self.context.values(), *constants]
+
+    def _replace(self, change: Callable[[Tensor], Tensor]) -> None:
+        self.pads = change(self.pads)
+        self.context = {name: change(value) for name, value in self.context.items()}
+        for tensors in (*self._layers.values(), *self._constants.values()):
+            tensors[:] = map(change, tensors)

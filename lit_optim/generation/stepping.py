@@ -1,0 +1,97 @@
+"""Running a model for one more token: as it is, compiled, or replayed as a CUDA graph."""
+
+import functools
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from lit_optim.generation.cache import KVCache
+from lit_optim.generation.drivers import Driver, Uncached
+from lit_optim.generation.prompts import Prompts
+from lit_optim.hardware import graphs
+from lit_optim.hardware.device import is_cpu
+
+Step = Callable[[Tensor, KVCache], Tensor]
+COMPILED_WINDOW, REPLAYED_WINDOW = 16, 256  # keys; the first is a step, the second a minimum
+STEPS_TO_REPAY_RECORDING = 6
+STEPS_BETWEEN_READS = 8  # on a GPU, where a read makes the host wait
+FREE_ROWS = 32  # a replayed step takes no longer with this many rows than with one
+
+
+class Stepper:
+    """Owns the cache, and knows what a change of shape costs."""
+
+    def __init__(
+        self, driver: Driver, prompts: Prompts, steps: int, use_cache: bool, compile: bool
+    ) -> None:
+        device, use_cache = prompts.tokens.device, use_cache and driver.caches
+        self.compiles = compile and use_cache
+        self.replays = (
+            use_cache
+            and driver.replayable
+            and graphs.can_record(device)
+            and steps > STEPS_TO_REPAY_RECORDING
+        )
+        self.read_every = 1 if is_cpu(device) else STEPS_BETWEEN_READS
+        self.cache = KVCache(prompts, steps, driver.limit, self.compiles or self.replays)
+        self._next_logits = driver.next_logits if use_cache else Uncached(driver, prompts)
+        self._shape: tuple[int, int | None] | None = None
+        self._graph: torch.cuda.CUDAGraph | None = None
+        driver.begin(self.cache)
+
+    def prefill(self, tokens: Tensor) -> Tensor:
+        self.cache.advance(tokens.shape[1])
+        return _step(self._next_logits, tokens, self.cache)
+
+    def __call__(self, tokens: Tensor) -> Tensor:
+        """`(rows,)` to logits `(rows, vocabulary)`, which the next call may overwrite."""
+        cache, window = self.cache, self._window()
+        cache.advance(1, window)
+        warm, self._shape = self._shape == (len(tokens), window), (len(tokens), window)
+        if not warm:
+            self._graph, self._tokens = None, tokens.new_empty(len(tokens), 1)
+        self._tokens.copy_(tokens[:, None])
+        left = cache.capacity - cache.length
+        if self.replays and warm and not self._graph and left >= STEPS_TO_REPAY_RECORDING:
+            try:
+                self._graph, self._logits = graphs.record(self._run)
+            except graphs.RecordingFailed:
+                self.replays = False
+        if not self._graph:
+            return self._run()
+        self._graph.replay()
+        return self._logits
+
+    def shrink(self, live: Tensor, count: int) -> Tensor | None:
+        """Drop finished rows if that pays. Returns the new order."""
+        if self.compiles and count == 1:  # one row would need a graph of its own
+            live, count = live.index_fill(0, live.byte().argmin(), True), 2
+        pays = len(live) > max(FREE_ROWS, 2 * count) if self.replays else len(live) > count
+        return self.cache.keep(live) if pays else None
+
+    def _window(self) -> int | None:
+        if self.replays:
+            return max(REPLAYED_WINDOW, 2 ** self.cache.length.bit_length())
+        if self.compiles:
+            return (self.cache.length // COMPILED_WINDOW + 1) * COMPILED_WINDOW
+        return None
+
+    def _run(self) -> Tensor:
+        if not self.compiles:
+            return _step(self._next_logits, self._tokens, self.cache)
+        for tensor, axes in ((self._tokens, [0]), *self.cache.varying_axes()):
+            if not hasattr(tensor, "_dynamo_weak_dynamic_indices"):
+                torch._dynamo.maybe_mark_dynamic(tensor, axes)
+        return _compiled_step()(self._next_logits, self._tokens, self.cache)
+
+
+def _step(next_logits: Step, tokens: Tensor, cache: KVCache) -> Tensor:
+    cache.locate(tokens.shape[1])
+    return next_logits(tokens, cache)
+
+
+@functools.cache
+def _compiled_step() -> Callable[[Step, Tensor, KVCache], Tensor]:
+    """All models share this function, and so torch's limit on its graphs."""
+    return torch._dynamo.config.patch(recompile_limit=64)(torch.compile(_step))

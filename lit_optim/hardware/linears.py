@@ -1,0 +1,92 @@
+"""Linear layers on a CPU, for inference, with weights in the order in which oneDNN reads them.
+
+torch's usual kernel rearranges a weight on every call, which for a few rows is most of the work.
+"""
+
+import collections
+import contextlib
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from lit_optim.hardware import memory
+from lit_optim.hardware.device import HOST, has_fast_bfloat16
+
+SMALLEST_PRODUCT = 100_000  # multiplications, below which oneDNN's cost per call is not repaid
+ROWS_BEFORE_PACKING = 4  # a copy costs several steps, which a short answer would not repay
+GPT2_LINEAR = ("transformers.pytorch_utils", "Conv1D")  # it holds its weight transposed
+_packed: dict[tuple[Any, ...], Tensor] = {}
+_rows_seen: collections.Counter[tuple[Any, ...]] = collections.Counter()
+
+
+@contextlib.contextmanager
+def packed_linears(model: nn.Module) -> Iterator[None]:
+    """The weights must not change inside the block, and get no gradient."""
+    layers = {layer: type(layer) for layer in model.modules() if _can_pack(layer)}
+    size = sum(layer.weight.nbytes for layer in layers)  # type: ignore[misc]
+    if not layers or 2 * size > memory.free(HOST):
+        yield
+        return
+    for layer, kind in layers.items():
+        layer.__class__ = _packing(kind)  # unlike a new `forward`, it causes no recompilation
+    try:
+        yield
+    finally:
+        for layer, kind in layers.items():
+            layer.__class__ = kind
+        _packed.clear()
+        _rows_seen.clear()
+
+
+def _can_pack(layer: nn.Module) -> bool:
+    kind = type(layer)
+    return (
+        (kind is nn.Linear or (kind.__module__, kind.__name__) == GPT2_LINEAR)
+        and type(layer.weight) is nn.Parameter  # not quantised or sharded
+        and layer.weight.is_cpu
+        and _has_kernel(layer.weight.dtype)
+    )
+
+
+@functools.cache
+def _has_kernel(dtype: torch.dtype) -> bool:
+    x86 = torch.backends.cpu.get_cpu_capability().startswith("AVX")
+    native = dtype == torch.float32 or (dtype == torch.bfloat16 and has_fast_bfloat16(HOST))
+    return x86 and native and torch.backends.mkldnn.is_available()
+
+
+@functools.cache
+def _packing(kind: type[nn.Module]) -> type[nn.Module]:
+    def forward(self: Any, input: Tensor) -> Tensor:
+        weight, bias = self.weight if kind is nn.Linear else self.weight.T, self.bias
+        if torch.is_autocast_enabled("cpu"):
+            input = input.to(torch.get_autocast_dtype("cpu"))
+            bias = None if bias is None else bias.to(input.dtype)
+        # The compiler cannot look into oneDNN's tensors, so it gets an operator.
+        linear = torch.ops.lit_optim.packed_linear if torch.compiler.is_compiling() else _linear
+        return linear(input, weight, bias)
+
+    return type(kind.__name__, (kind,), {"forward": forward})
+
+
+def _linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    if x.numel() * weight.shape[0] < SMALLEST_PRODUCT or not _has_kernel(x.dtype):
+        return F.linear(x, weight.to(x.dtype), bias)
+    key = (weight.data_ptr(), weight.stride(), x.dtype)
+    if (packed := _packed.get(key)) is None:
+        _rows_seen[key] += x.numel() // x.shape[-1]
+        if _rows_seen[key] < ROWS_BEFORE_PACKING:
+            return F.linear(x, weight.to(x.dtype), bias)
+        dense = weight.detach().to(x.dtype).contiguous()
+        packed = _packed[key] = torch.ops.mkldnn._reorder_linear_weight(dense, 16)
+    return torch.ops.mkldnn._linear_pointwise.default(x, packed, bias, "none", [], "")
+
+
+_library = torch.library.Library("lit_optim", "FRAGMENT")
+_library.define("packed_linear(Tensor x, Tensor weight, Tensor? bias) -> Tensor")
+_library.impl("packed_linear", _linear, "CPU")
+_library.impl("packed_linear", lambda x, w, _: x.new_empty(*x.shape[:-1], w.shape[0]), "Meta")
