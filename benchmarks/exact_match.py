@@ -5,9 +5,11 @@ A small Llama learns to sort 4 to 24 digits, and is stopped when it gets about h
 
 import functools
 import statistics
+from unittest import mock
 
 import lightning.pytorch as pl
 import torch
+import torch.nn.functional as F
 import transformers as hf
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import DataLoader
@@ -15,6 +17,7 @@ from torch.utils.data import DataLoader
 from benchmarks.common import BARE, DEVICE, header, quiet, race, row, speedup_row, spread
 from benchmarks.decoding import theirs
 from lit_optim.callbacks import TrueARExactMatch
+from lit_optim.generation.huggingface import Causal
 
 PAD, EQUALS, STOP = 10, 11, 12
 ROWS, REPEATS = 2000, 5
@@ -79,7 +82,11 @@ def main():
         module.to(DEVICE).eval()
         return scores["val/ar_exact_match"]
 
-    sides = {"TrueARExactMatch": callback}
+    def decoding_alone():
+        with mock.patch.object(Causal, "forced_logits", lambda _, __, x: F.one_hot(x, STOP + 1)):
+            return callback()
+
+    sides = {"TrueARExactMatch": callback, "without its teacher forcing": decoding_alone}
     for size in (64, 256, ROWS):
         sides[f"batch {size}"] = functools.partial(generate_and_compare, module.model, pairs, size)
     race(sides, 1)
@@ -87,8 +94,9 @@ def main():
     header("Exact match")
     for name, times in seconds.items():
         row(f"{name}: score, seconds", f"{scores[name]:.4f}, {spread(times, 2)}")
-    ours = seconds.pop("TrueARExactMatch")
-    speedup_row("times the best of these", min(seconds.values(), key=statistics.median), ours, 5)
+    best = min((times for name, times in seconds.items() if "batch" in name), key=statistics.median)
+    for name in (name for name in sides if "batch" not in name):
+        speedup_row(f"{name}, times the best batch", best, seconds[name], 5)
 
 
 if __name__ == "__main__":

@@ -53,11 +53,7 @@ class KVCache:
 
     def append(self, layer: Hashable, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
         """Store the new keys and values. Returns all of them, for attention under `mask`."""
-        if layer not in self._layers:
-            allocate = value.new_zeros if self._fixed else value.new_empty
-            shapes = [(*new.shape[:2], self.capacity, new.shape[3]) for new in (key, value)]
-            self._layers[layer] = [allocate(shape) for shape in shapes]
-        keys, values = self._layers[layer]
+        keys, values = self._storage(layer, key, value)
         keys.index_copy_(2, self._slots, key.to(keys.dtype))
         values.index_copy_(2, self._slots, value)
         width = self.columns.shape[0]
@@ -94,6 +90,19 @@ class KVCache:
             first = torch.minimum(self.pads[:, None, None, None], slots)
             self.mask = (self.columns >= first) & (self.columns <= slots)
 
+    def absorb(self, part: "KVCache", rows: slice) -> None:
+        """Take over a cache in which some of the rows were prefilled, with less padding."""
+        first = self.length - part.length
+        for layer, pair in part._layers.items():
+            for kept, new in zip(self._storage(layer, *pair), pair, strict=True):
+                kept[rows, :, :first] = 0
+                kept[rows, :, first : self.length] = new
+        for name, tensors in part._constants.items():
+            if name not in self._constants:
+                self._constants[name] = [x.new_empty(len(self.pads), *x.shape[1:]) for x in tensors]
+            for kept, new in zip(self._constants[name], tensors, strict=True):
+                kept[rows] = new
+
     def repeat(self, times: int) -> None:
         self._replace(lambda tensor: tensor.repeat_interleave(times, 0))
 
@@ -110,8 +119,17 @@ class KVCache:
         return order
 
     def varying_axes(self) -> Iterator[tuple[Tensor, list[int]]]:
-        yield from ((x, [0, 2]) for pair in self._layers.values() for x in pair)
-        yield from ((x, [0]) for x in (self.columns, *self._per_row()))
+        """The rows, and the axis that is most likely a length."""
+        stored = [x for pair in self._layers.values() for x in pair]
+        for x in (*stored, self.columns, *self._per_row()):
+            yield x, sorted({0, x.ndim // 2})
+
+    def _storage(self, layer: Hashable, key: Tensor, value: Tensor) -> list[Tensor]:
+        if layer not in self._layers:
+            allocate = value.new_zeros if self._fixed else value.new_empty
+            shapes = [(len(self.pads), x.shape[1], self.capacity, x.shape[3]) for x in (key, value)]
+            self._layers[layer] = [allocate(shape) for shape in shapes]
+        return self._layers[layer]
 
     def _per_row(self) -> list[Tensor]:
         constants = [x for tensors in self._constants.values() for x in tensors]

@@ -141,6 +141,7 @@ class EncoderDecoder(Causal):
     def begin(self, cache: KVCache) -> None:
         views = (self._view(cache, kind) for kind in (_SelfAttention, _CrossAttention))
         self.past = cache_utils.EncoderDecoderCache(*views)
+        self.past.is_updated = dict.fromkeys(range(self.depth), cache.length > 0)
 
     def forced_logits(self, prompts: Prompts, answers: Tensor) -> Tensor:
         return Driver.forced_logits(self, prompts, answers)

@@ -44,7 +44,7 @@ def decode(
         watch: Gets each step's tokens for all rows, and the logits of those still in the batch.
     """
     stepper = Stepper(driver, prompts, steps, use_cache, compile)
-    logits = stepper.prefill(prompts.tokens)
+    logits = stepper.prefill(prompts)
     if num_samples > 1:
         stepper.cache.repeat(num_samples)
         logits = logits.repeat_interleave(num_samples, 0)

@@ -21,7 +21,7 @@ class Prompts(NamedTuple):
     ragged: bool
     context: Mapping[str, Tensor]
 
-    def pick(self, rows: Tensor) -> "Prompts":
+    def pick(self, rows: Tensor | slice) -> "Prompts":
         pads = self.pads[rows]
         least, most = map(int, pads.aminmax())
         context = {name: value[rows] for name, value in self.context.items()}

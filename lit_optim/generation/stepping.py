@@ -14,6 +14,7 @@ from lit_optim.hardware.device import is_cpu
 
 Step = Callable[[Tensor, KVCache], Tensor]
 COMPILED_WINDOW, REPLAYED_WINDOW = 16, 256  # keys; the first is a step, the second a minimum
+PREFILL_TOKENS = 1024  # at a time on a CPU, so that activations stay in its cache
 STEPS_TO_REPAY_RECORDING = 6
 STEPS_BETWEEN_READS = 8  # on a GPU, where a read makes the host wait
 FREE_ROWS = 32  # a replayed step takes no longer with this many rows than with one
@@ -38,11 +39,21 @@ class Stepper:
         self._next_logits = driver.next_logits if use_cache else Uncached(driver, prompts)
         self._shape: tuple[int, int | None] | None = None
         self._graph: torch.cuda.CUDAGraph | None = None
-        driver.begin(self.cache)
+        self._driver, self._in_pieces = driver, use_cache and is_cpu(device)
 
-    def prefill(self, tokens: Tensor) -> Tensor:
-        self.cache.advance(tokens.shape[1])
-        return _step(self._next_logits, tokens, self.cache)
+    def prefill(self, prompts: Prompts) -> Tensor:
+        count, length = prompts.tokens.shape[:2]
+        size = max(1, PREFILL_TOKENS // length)
+        if count <= size or not self._in_pieces:
+            return self._fill(self.cache, prompts)
+        self.cache.advance(length)
+        logits = []
+        for rows in (slice(start, start + size) for start in range(0, count, size)):
+            piece = prompts.pick(rows)
+            logits.append(self._fill(cache := KVCache(piece, 0, self._driver.limit, False), piece))
+            self.cache.absorb(cache, rows)
+        self._driver.begin(self.cache)
+        return torch.cat(logits)
 
     def __call__(self, tokens: Tensor) -> Tensor:
         """`(rows,)` to logits `(rows, vocabulary)`, which the next call may overwrite."""
@@ -69,6 +80,11 @@ class Stepper:
             live, count = live.index_fill(0, live.byte().argmin(), True), 2
         pays = len(live) > max(FREE_ROWS, 2 * count) if self.replays else len(live) > count
         return self.cache.keep(live) if pays else None
+
+    def _fill(self, cache: KVCache, prompts: Prompts) -> Tensor:
+        self._driver.begin(cache)
+        cache.advance(prompts.tokens.shape[1])
+        return _step(self._next_logits, prompts.tokens, cache)
 
     def _window(self) -> int | None:
         if self.replays:

@@ -10,6 +10,7 @@ from torch import nn
 
 from lit_optim import generate
 from lit_optim.errors import InputError
+from lit_optim.generation import stepping
 from lit_optim.generation.prompts import padded
 from tests.generation.models import CONFIGS, KINDS, LIMIT, VOCABULARY, build
 from tests.helpers import assert_identical
@@ -37,6 +38,14 @@ def test_cached_equals_uncached_and_each_row_its_solo_result(kind, prompts, stop
         close([x[row, :length] for x in result[:2]], [x[0] for x in solo[:2]])
         assert not result.log_probs[row, length:].any()
         assert not set(solo.tokens[0, :-1].tolist()) & set(stops)
+
+
+@pytest.mark.parametrize("kind", ["decoder", "llama", "t5"])
+def test_a_prefill_in_pieces_gives_the_same(kind, monkeypatch):
+    run = functools.partial(generate, shared(kind), RAGGED, max_new_tokens=6, return_log_probs=True)
+    whole = run()
+    monkeypatch.setattr(stepping, "PREFILL_TOKENS", 2)
+    close(run(), whole)
 
 
 def from_transformers(model, tokens, mask, **options):
