@@ -59,7 +59,8 @@ class TrueARExactMatch(DecodingCallback):
             "TrueARExactMatch needs `labels` in the batch, or `targets` in the DecodingTask.",
         )
         room = self.show_misses if any(tensorboards(trainer)) else 0
-        totals, misses = torch.zeros(4, dtype=torch.long), []
+        totals = torch.zeros(4, dtype=torch.long)
+        misses: list[str] = []
         with self._precision(trainer):
             for task in (part for whole in joined(tasks) for part in self._batched(whole)):
                 result = self._match(task, rows_at_once=max(map(len, tasks)))

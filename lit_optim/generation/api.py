@@ -82,7 +82,7 @@ def generate(
             num_samples=num_samples,
             stop_tokens=stops,
             pad_token=pad,
-            watch=stream and (lambda tokens, _: stream(tokens)),  # type: ignore[arg-type]
+            watch=None if stream is None else lambda tokens, _: stream(tokens),
             with_log_probs=return_log_probs,
             use_cache=use_cache,
             compile=compile,

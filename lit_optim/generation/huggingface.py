@@ -1,6 +1,5 @@
 """Drivers for the causal and encoder-decoder models of `transformers`, as they are."""
 
-import functools
 import inspect
 from collections.abc import Mapping
 from typing import Any
@@ -28,8 +27,8 @@ class _SelfAttention(cache_utils.DynamicLayer):
     def is_compileable(self) -> bool:  # type: ignore[override]
         return isinstance(self.cache.start, Tensor)
 
-    def update(self, key: Tensor, value: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
-        return self.cache.append(self.index, key, value)
+    def update(self, key_states: Tensor, value_states: Tensor, *_: Any, **__: Any) -> Any:
+        return self.cache.append(self.index, key_states, value_states)
 
     def get_seq_length(self) -> Any:
         return self.cache.start
@@ -39,16 +38,11 @@ class _SelfAttention(cache_utils.DynamicLayer):
 
 
 class _CrossAttention(_SelfAttention):
-    keys = property(lambda self: self.update(None, None)[0])  # type: ignore[assignment]
-    values = property(lambda self: self.update(None, None)[1])  # type: ignore[assignment]
+    keys = property(lambda self: self.update(None, None)[0])
+    values = property(lambda self: self.update(None, None)[1])
 
-    def update(self, key: Tensor, value: Tensor, *_: Any, **__: Any) -> Any:
-        return self.cache.once(self.index, lambda: (key, value))
-
-
-@functools.cache
-def _parameters(kind: Any) -> frozenset[str]:
-    return frozenset(inspect.signature(kind.forward).parameters)
+    def update(self, key_states: Tensor, value_states: Tensor, *_: Any, **__: Any) -> Any:
+        return self.cache.once(self.index, lambda: (key_states, value_states))
 
 
 class Causal(Driver):
@@ -59,7 +53,7 @@ class Causal(Driver):
             "AutoModelForCausalLM or AutoModelForSeq2SeqLM.",
         )
         super().__init__(model)
-        self.takes = _parameters(type(model))
+        self.takes = set(inspect.signature(type(model).forward).parameters)
         self.cache_argument = "cache" if "cache" in self.takes else "past_key_values"
         layers = cache_utils.DynamicCache(config=model.config).layers
         self.depth = len(layers)
@@ -155,7 +149,7 @@ class EncoderDecoder(Causal):
         count: int,
         **arguments: Any,
     ) -> Tensor:
-        encoded = BaseModelOutput(context["encoded"])  # type: ignore[arg-type]
+        encoded = BaseModelOutput(context["encoded"])
         arguments |= {"encoder_outputs": encoded, "attention_mask": context["real"]}
         return self.model(decoder_input_ids=tokens, **arguments).logits[:, -count:]
 

@@ -83,6 +83,12 @@ def compute_dtype(precision: str) -> torch.dtype:
     return types.get(precision.partition("-")[0], torch.bfloat16)
 
 
+def autocast_dtype(device: torch.device, otherwise: torch.dtype) -> torch.dtype:
+    kind = device.type
+    casting = torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
+    return torch.get_autocast_dtype(kind) if casting else otherwise
+
+
 @functools.cache
 def peak_flops(device: torch.device, dtype: torch.dtype, seconds: float = 0.1) -> float:
     """The best FLOP/s of square matmuls over a short measurement, so no table goes stale."""

@@ -1,6 +1,6 @@
 """Linear layers on a CPU, for inference, with weights in the order in which oneDNN reads them.
 
-torch's usual kernel rearranges a weight on every call, which for a few rows is most of the work.
+For a few rows, torch's usual float32 kernel takes two to three times as long.
 """
 
 import collections
@@ -17,7 +17,8 @@ from lit_optim.hardware import memory
 from lit_optim.hardware.device import HOST, has_fast_bfloat16
 
 SMALLEST_PRODUCT = 100_000  # multiplications, below which oneDNN's cost per call is not repaid
-ROWS_BEFORE_PACKING = 4  # a copy costs several steps, which a short answer would not repay
+# A copy costs as much as it saves in about 16 calls with one row, or 4 with several.
+ROWS_BEFORE_PACKING, MOST_ROWS_COUNTED = 16, 4
 GPT2_LINEAR = ("transformers.pytorch_utils", "Conv1D")  # it holds its weight transposed
 _packed: dict[tuple[Any, ...], Tensor] = {}
 _rows_seen: collections.Counter[tuple[Any, ...]] = collections.Counter()
@@ -26,8 +27,8 @@ _rows_seen: collections.Counter[tuple[Any, ...]] = collections.Counter()
 @contextlib.contextmanager
 def packed_linears(model: nn.Module) -> Iterator[None]:
     """The weights must not change inside the block, and get no gradient."""
-    layers = {layer: type(layer) for layer in model.modules() if _can_pack(layer)}
-    size = sum(layer.weight.nbytes for layer in layers)  # type: ignore[misc]
+    layers: dict[Any, Any] = {layer: type(layer) for layer in model.modules() if _can_pack(layer)}
+    size = sum(layer.weight.nbytes for layer in layers)
     if not layers or 2 * size > memory.free(HOST):
         yield
         return
@@ -66,9 +67,13 @@ def _packing(kind: type[nn.Module]) -> type[nn.Module]:
         if torch.is_autocast_enabled("cpu"):
             input = input.to(torch.get_autocast_dtype("cpu"))
             bias = None if bias is None else bias.to(input.dtype)
-        # The compiler cannot look into oneDNN's tensors, so it gets an operator.
-        linear = torch.ops.lit_optim.packed_linear if torch.compiler.is_compiling() else _linear
-        return linear(input, weight, bias)
+        if not torch.compiler.is_compiling():
+            return _linear(input, weight, bias)
+        if kind is nn.Linear and input.numel() == input.shape[-1] and input.dtype == weight.dtype:
+            # For one row, the compiler's own loop reads the weight as fast as memory allows.
+            product = (input.float()[..., None, :] * weight.float()).sum(-1)
+            return (product if bias is None else product + bias).to(input.dtype)
+        return torch.ops.lit_optim.packed_linear(input, weight, bias)  # it cannot trace a packing
 
     return type(kind.__name__, (kind,), {"forward": forward})
 
@@ -78,11 +83,10 @@ def _linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         return F.linear(x, weight.to(x.dtype), bias)
     key = (weight.data_ptr(), weight.stride(), x.dtype)
     if (packed := _packed.get(key)) is None:
-        _rows_seen[key] += x.numel() // x.shape[-1]
-        if _rows_seen[key] < ROWS_BEFORE_PACKING:
-            return F.linear(x, weight.to(x.dtype), bias)
-        dense = weight.detach().to(x.dtype).contiguous()
-        packed = _packed[key] = torch.ops.mkldnn._reorder_linear_weight(dense, 16)
+        _rows_seen[key] += min(MOST_ROWS_COUNTED, x.numel() // x.shape[-1])
+        packed = weight.detach().to(x.dtype).contiguous()
+        if packed.data_ptr() != weight.data_ptr() or _rows_seen[key] >= ROWS_BEFORE_PACKING:
+            packed = _packed[key] = torch.ops.mkldnn._reorder_linear_weight(packed, 16)
     return torch.ops.mkldnn._linear_pointwise.default(x, packed, bias, "none", [], "")
 
 

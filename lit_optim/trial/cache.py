@@ -4,7 +4,6 @@ import contextlib
 import hashlib
 import json
 import math
-import os
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +12,7 @@ from lightning.pytorch import Trainer
 
 from lit_optim.hardware.device import device_name
 from lit_optim.training.batches import named_tensors
+from lit_optim.training.cache import cache_folder
 from lit_optim.trial.sizing import Split
 
 
@@ -40,13 +40,8 @@ def cache_file(trainer: Trainer, split: Split, free_bytes: int, *options: Any) -
         (device_name(trainer.strategy.root_device), round(2 * math.log2(1 + free_bytes))),
         options,
     )
-    folder = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser()
-    return (
-        folder
-        / "lit_optim"
-        / "batch_size"
-        / f"{hashlib.sha256(repr(facts).encode()).hexdigest()[:32]}.json"
-    )
+    digest = hashlib.sha256(repr(facts).encode()).hexdigest()
+    return cache_folder() / "batch_size" / f"{digest[:32]}.json"
 
 
 def read(file: Path) -> int | None:

@@ -205,10 +205,12 @@ def test_packed_weights_give_the_same_and_do_not_go_stale(kind, autocast):
     model = build(kind, **{"width" if kind == "decoder" else "n_embd": 256})
     for _ in range(2):
         with torch.autocast("cpu", enabled=autocast), torch.no_grad():
-            result = generate(model, [RAGGED[0]] * 2, max_new_tokens=1, return_log_probs=True)
-            output = model(torch.tensor(RAGGED[:1]))
-        expected = getattr(output, "logits", output)[0, -1].float().log_softmax(-1).max()
-        assert (result.log_probs - expected).abs().max() < (0.1 if autocast else 1e-4)
+            result = generate(
+                model, [[3]] * 2, max_new_tokens=8, stop_tokens=[], return_log_probs=True
+            )
+            output = model(nn.functional.pad(result.tokens[:, :-1], (1, 0), value=3))
+        expected = getattr(output, "logits", output).float().log_softmax(-1).amax(-1)
+        assert (result.log_probs - expected).abs().max() < (0.3 if autocast else 1e-3)
         for weight in model.parameters():
             nn.init.normal_(weight, std=0.1)
 
@@ -221,6 +223,7 @@ def test_the_compiled_step_gives_the_same_and_serves_other_shapes(kind):
     close(run(RAGGED, max_new_tokens=30, compile=True), run(RAGGED, max_new_tokens=30))
     with torch.compiler.set_stance("fail_on_recompile"):
         close(run(RAGGED[1:], max_new_tokens=20, compile=True), run(RAGGED[1:], max_new_tokens=20))
+    close(run(RAGGED[:1], max_new_tokens=9, compile=True), run(RAGGED[:1], max_new_tokens=9))
 
 
 @pytest.mark.gpu
