@@ -2,6 +2,7 @@
 
 import argparse
 import functools
+import itertools
 import statistics
 
 import torch
@@ -102,7 +103,7 @@ def ragged(model, repeats):
 
 
 def growth(model):
-    """Ten times the prompt, then 40 steps. The first 8 of them are left out."""
+    """The median of 40 steps, after a prompt and after one ten times as long."""
     config, dtype = model.config, model.dtype
     per_token = 2 * config.num_hidden_layers * config.num_key_value_heads * config.head_dim
 
@@ -113,8 +114,8 @@ def growth(model):
             marks.append((clock(DEVICE), memory.used(DEVICE)))
 
         generate(model, random_prompts(1, length), max_new_tokens=41, stop_tokens=[], stream=mark)
-        (start, _), (end, used) = marks[8], marks[-1]
-        return 1e3 * (end - start) / 32, used / 2**20, length * per_token * dtype.itemsize / 2**20
+        step = statistics.median(b - a for (a, _), (b, _) in itertools.pairwise(marks))
+        return 1e3 * step, marks[-1][1] / 2**20, length * per_token * dtype.itemsize / 2**20
 
     for length in (2 * PROMPT, 20 * PROMPT):
         memory.release(DEVICE)

@@ -39,8 +39,10 @@ if __name__ == "__main__":
     quiet()
     dtype = getattr(torch, arguments.dtype)
     with DEVICE:
-        network = GPT(**D12).network.to(dtype)
-        llama = hf.AutoModelForCausalLM.from_config(llama_config(network.shape), dtype=dtype).eval()
+        network = GPT(**D12).to(dtype)
+        llama = hf.AutoModelForCausalLM.from_config(
+            llama_config(network.network.shape), dtype=dtype
+        ).eval()
     for weight in network.parameters():
         torch.nn.init.normal_(weight, std=0.02)
     header(f"GPT decoding in {arguments.dtype}")

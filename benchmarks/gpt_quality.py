@@ -35,7 +35,7 @@ def plain_run(data, token_bytes, steps, rate):
     """The best score, and the seconds that it took."""
 
     def batches(step):
-        return [x.to(DEVICE) for x in data._rows("train").shuffled(0, ROWS, step, step)[:2]]
+        return [x.to(DEVICE) for x in data._rows("train").shuffled(0, step * ROWS, ROWS)[:2]]
 
     torch.manual_seed(0)
     model, seconds, scores = PlainGPT(VOCABULARY, LENGTH, 4, 256, 2).to(DEVICE), 0, []

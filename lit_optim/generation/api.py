@@ -92,6 +92,8 @@ def generate(
 
 def driver_for(model: Any) -> Driver:
     model = getattr(model, "_orig_mod", model)  # under `torch.compile`
+    if "PeftModel" in kinds(model) and not model.active_peft_config.is_prompt_learning:
+        model = model.get_base_model()  # its adapters are inside
     if "PreTrainedModel" not in kinds(model):
         return Driver(model)
     from lit_optim.generation import huggingface
@@ -114,7 +116,7 @@ def prepare(
             "Prompts must be token ids. Tokenize the text first.",
         )
         tokens, real = padded(tokens)
-        mask = real if mask is None else torch.as_tensor(mask)
+        mask = real if mask is None else padded(list(mask))[0]
     mask = checked_mask(tokens, mask, context)
     device = next(_module_of(driver.model).parameters(), tokens).device
     tokens = tokens.to(device, tokens.dtype if tokens.is_floating_point() else torch.long)

@@ -36,6 +36,7 @@ class Driver:
         self.limit: int | None = getattr(model, "context_limit", None)
         self.stop_tokens: list[int] = list(getattr(model, "stop_tokens", []))
         self.pad_token: int | None = None
+        self.compilable = True
         self.replayable: bool = getattr(model, "replayable", False)
 
     def prepare(self, tokens: Tensor, mask: Tensor, context: Mapping[str, Tensor]) -> Prompts:

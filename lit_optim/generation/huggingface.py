@@ -20,12 +20,11 @@ ATTENTION_LAYERS = (cache_utils.DynamicLayer, cache_utils.DynamicSlidingWindowLa
 class _SelfAttention(cache_utils.DynamicLayer):
     """Shows one layer of our cache. A sliding window keeps all keys, and is left to the mask."""
 
+    # Each step then gets a mask. Only with one are grouped keys read once for all their queries.
+    is_compileable = True
+
     def __init__(self, cache: KVCache, index: int) -> None:
         self.cache, self.index, self.is_initialized = cache, index, True
-
-    @property
-    def is_compileable(self) -> bool:  # type: ignore[override]
-        return isinstance(self.cache.start, Tensor)
 
     def update(self, key_states: Tensor, value_states: Tensor, *_: Any, **__: Any) -> Any:
         return self.cache.append(self.index, key_states, value_states)
@@ -56,7 +55,7 @@ class Causal(Driver):
         self.takes = set(inspect.signature(type(model).forward).parameters)
         self.cache_argument = "cache" if "cache" in self.takes else "past_key_values"
         layers = cache_utils.DynamicCache(config=model.config).layers
-        self.depth = len(layers)
+        self.depth = getattr(model.config, "num_decoder_layers", None) or len(layers)
         self.caches = self.cache_argument in self.takes and all(
             type(layer) in ATTENTION_LAYERS for layer in layers
         )
@@ -64,11 +63,9 @@ class Causal(Driver):
         stops = model.generation_config.eos_token_id
         self.stop_tokens = [stops] if isinstance(stops, int) else list(stops or [])
         self.pad_token = model.generation_config.pad_token_id
-        self.replayable = (
-            model._can_compile_fullgraph
-            and model.config._attn_implementation in ("sdpa", "eager")
-            and len({weight.device for weight in model.parameters()}) == 1
-        )
+        masked = model.config._attn_implementation in ("sdpa", "eager")
+        self.compilable = masked and model._can_compile_fullgraph
+        self.replayable = self.compilable and len({x.device for x in model.parameters()}) == 1
 
     def prepare(self, tokens: Tensor, mask: Tensor, context: Mapping[str, Tensor]) -> Prompts:
         require(not context, "Models from `transformers` take no context. Give embeddings instead.")
@@ -151,7 +148,8 @@ class EncoderDecoder(Causal):
     ) -> Tensor:
         encoded = BaseModelOutput(context["encoded"])
         arguments |= {"encoder_outputs": encoded, "attention_mask": context["real"]}
-        return self.model(decoder_input_ids=tokens, **arguments).logits[:, -count:]
+        output = self.model(decoder_input_ids=tokens, decoder_attention_mask=mask, **arguments)
+        return output.logits[:, -count:]
 
 
 def _inputs(tokens: Tensor) -> dict[str, Tensor]:

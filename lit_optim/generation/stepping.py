@@ -6,6 +6,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from lit_optim.errors import require
 from lit_optim.generation.cache import KVCache
 from lit_optim.generation.drivers import Driver, Uncached
 from lit_optim.generation.prompts import Prompts
@@ -27,7 +28,11 @@ class Stepper:
         self, driver: Driver, prompts: Prompts, steps: int, use_cache: bool, compile: bool
     ) -> None:
         device, use_cache = prompts.tokens.device, use_cache and driver.caches
-        self.compiles = compile and use_cache
+        require(
+            not compile or (use_cache and driver.compilable),
+            "compile needs a model that uses the cache, and can read it at a fixed size.",
+        )
+        self.compiles = compile
         self.replays = (
             use_cache
             and driver.replayable
@@ -66,7 +71,7 @@ class Stepper:
         left = cache.capacity - cache.length
         if self.replays and warm and not self._graph and left >= STEPS_TO_REPAY_RECORDING:
             try:
-                self._graph, self._logits = graphs.record(self._run)
+                self._graph, self._logits = graphs.record(self._run, tokens.device)
             except graphs.RecordingFailed:
                 self.replays = False
         if not self._graph:

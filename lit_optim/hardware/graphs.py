@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import functools
 import warnings
 import weakref
 from collections.abc import Callable, Hashable, Iterator
@@ -30,18 +31,30 @@ def can_record(device: torch.device) -> bool:
     return device.type == "cuda"
 
 
-def record(function: Callable[[], T], pool: Any = None) -> tuple[torch.cuda.CUDAGraph, T]:
+def record(
+    function: Callable[[], T], device: torch.device, pool: Any = None
+) -> tuple[torch.cuda.CUDAGraph, T]:
     """Nothing runs yet. Each `replay` reads the same tensors, and overwrites the result."""
     graph = torch.cuda.CUDAGraph()
     try:
-        # Other threads, such as a loader's pinning thread, may go on using the device.
-        with torch.cuda.graph(graph, pool, capture_error_mode="thread_local"), _refusing_reads():
+        with (
+            torch.cuda.device(device),
+            torch.cuda.stream(torch.cuda.current_stream(device)),  # put back even after a failure
+            # Other threads, such as a loader's pinning thread, may go on using the device.
+            torch.cuda.graph(graph, pool, _stream(device), capture_error_mode="thread_local"),
+            _refusing_reads(),
+        ):
             return graph, function()
     except RuntimeError as error:
         if is_out_of_memory(error):
             raise
         cause = str(error).partition("\n")[0]
         raise RecordingFailed(f"This cannot be replayed as a CUDA graph: {cause}") from error
+
+
+@functools.cache
+def _stream(device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)
 
 
 @contextlib.contextmanager
@@ -61,7 +74,7 @@ class _Recording:
 
     def __init__(self, function: Callable[[], Any], inputs: list[Tensor], pool: Any) -> None:
         self.inputs = inputs
-        self.forward, result = record(function, pool)
+        self.forward, result = record(function, inputs[0].device, pool)
         outputs, self.layout = pytree.tree_flatten(result)
         require(
             all(isinstance(output, Tensor) for output in outputs),
@@ -76,7 +89,7 @@ class _Recording:
 
         if self.seeds:
             with torch.autocast("cuda", enabled=False):
-                self.backward, found = record(backward, pool)
+                self.backward, found = record(backward, inputs[0].device, pool)
             self.gradients = {i: g for i, g in zip(learned, found, strict=True) if g is not None}
         self.outputs = [output.detach() for output in outputs]
 

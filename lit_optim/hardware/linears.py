@@ -17,11 +17,11 @@ from lit_optim.hardware import memory
 from lit_optim.hardware.device import HOST, has_fast_bfloat16
 
 SMALLEST_PRODUCT = 100_000  # multiplications, below which oneDNN's cost per call is not repaid
-# A copy costs as much as it saves in about 16 calls with one row, or 4 with several.
-ROWS_BEFORE_PACKING, MOST_ROWS_COUNTED = 16, 4
+# So many calls save about as much as a copy into fresh memory costs.
+CALLS_WITH_ONE_ROW, CALLS_WITH_SEVERAL = 128, 4
 GPT2_LINEAR = ("transformers.pytorch_utils", "Conv1D")  # it holds its weight transposed
 _packed: dict[tuple[Any, ...], Tensor] = {}
-_rows_seen: collections.Counter[tuple[Any, ...]] = collections.Counter()
+_calls: collections.Counter[tuple[Any, ...]] = collections.Counter()
 
 
 @contextlib.contextmanager
@@ -40,7 +40,7 @@ def packed_linears(model: nn.Module) -> Iterator[None]:
         for layer, kind in layers.items():
             layer.__class__ = kind
         _packed.clear()
-        _rows_seen.clear()
+        _calls.clear()
 
 
 def _can_pack(layer: nn.Module) -> bool:
@@ -83,9 +83,10 @@ def _linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         return F.linear(x, weight.to(x.dtype), bias)
     key = (weight.data_ptr(), weight.stride(), x.dtype)
     if (packed := _packed.get(key)) is None:
-        _rows_seen[key] += min(MOST_ROWS_COUNTED, x.numel() // x.shape[-1])
+        _calls[key] += 1
+        due = CALLS_WITH_ONE_ROW if x.numel() == x.shape[-1] else CALLS_WITH_SEVERAL
         packed = weight.detach().to(x.dtype).contiguous()
-        if packed.data_ptr() != weight.data_ptr() or _rows_seen[key] >= ROWS_BEFORE_PACKING:
+        if packed.data_ptr() != weight.data_ptr() or _calls[key] >= due:
             packed = _packed[key] = torch.ops.mkldnn._reorder_linear_weight(packed, 16)
     return torch.ops.mkldnn._linear_pointwise.default(x, packed, bias, "none", [], "")
 

@@ -63,7 +63,14 @@ _BART = {
     for side in ("encoder", "decoder")
     for name, value in (("layers", 2), ("attention_heads", 2), ("ffn_dim", 16))
 }
-_T5 = {"d_model": 16, "d_kv": 8, "d_ff": 16, "num_layers": 2, "num_heads": 2}
+_T5 = {
+    "d_model": 16,
+    "d_kv": 8,
+    "d_ff": 16,
+    "num_layers": 1,
+    "num_decoder_layers": 2,
+    "num_heads": 2,
+}
 CONFIGS = {
     "llama": ("llama", _LLAMA),
     "eager attention": ("llama", _LLAMA | {"attn_implementation": "eager"}),

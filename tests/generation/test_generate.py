@@ -173,6 +173,11 @@ def test_streams_each_step_and_restores_modes_and_random_state_even_after_an_err
     assert state() == before
 
 
+def test_a_tokenizers_unpadded_lists_are_taken():
+    run = functools.partial(generate, shared("llama"), RAGGED, max_new_tokens=3)
+    assert_identical(run([[1] * len(row) for row in RAGGED]), run())
+
+
 def test_by_default_it_fills_the_context():
     assert generate(shared("decoder"), [[3] * (LIMIT - 2)]).shape == (1, 3)
 

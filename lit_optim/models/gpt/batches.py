@@ -43,9 +43,8 @@ class Windows:
         counted = (places[:, 1:] < self.size) & (rows[:, None] >= 0)
         return self._batch(places, counted)
 
-    def shuffled(self, seed: int, size: int, number: int, step: int) -> Batch:
-        """Each lap has its own order, and cuts the text at other places."""
-        first = number * size
+    def shuffled(self, seed: int, first: int, size: int) -> Batch:
+        """Rows of an endless stream. Each lap has its own order, and cuts the text elsewhere."""
         laps = (torch.arange(first, first + size) // len(self)).tolist()
         shifts = {
             lap: int(torch.randint(self.length, (), generator=seeded_generator(seed, lap, 1)))
@@ -126,7 +125,7 @@ class Packed:
 
     def shuffled(self, seed: int, size: int, step_batches: int, number: int, step: int) -> Batch:
         """Every row once in an epoch, shared evenly among its steps. Empty rows fill them up."""
-        step_rows, (step, part) = size * step_batches, divmod(number, step_batches)
+        step_rows, part = size * step_batches, number % step_batches
         epoch, step = divmod(step, steps := self.steps(step_rows))
         first, last = (len(self) * n // steps for n in (step, step + 1))
         rows = torch.full((step_rows,), -1)

@@ -42,7 +42,7 @@ def run(args: list[str]) -> None:
         piece = pieces.step(tokenizer.bpe, int(tokens[0])) or ""
         print(waiting.pop() if waiting else "", piece, sep="", end="", flush=True)
 
-    samples = generate(model.network, [tokenizer.encode(prompt)], stream=show, **options)
+    samples = generate(model, [tokenizer.encode(prompt)], stream=show, **options)
     print()
     for number, tokens in enumerate(samples[1:].tolist(), 2):
         print(f"--- {number}\n{lead}{tokenizer.decode(tokens)}")

@@ -33,9 +33,19 @@ class _Data(LightningDataModule):
         require(0 < val_fraction < 1, f"val_fraction must be between 0 and 1, not {val_fraction}.")
         self.batch_size, self.val_fraction, self.paths = batch_size, val_fraction, paths
         self._sets: dict[str, Any] = {}
+        self._step_rows = 0
 
     def setup(self, stage: str) -> None:
         self._sets = {}
+        self._resumed = {"step": 0, "rows": 0, "step_rows": 0}
+
+    def state_dict(self) -> dict[str, int]:
+        step, start = self._owner.global_step, self._resumed
+        rows = start["rows"] + (step - start["step"]) * self._step_rows
+        return {"step": step, "rows": rows, "step_rows": self._step_rows}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self._resumed = state_dict
 
     def val_dataloader(self) -> EvalLoader[Batch]:
         return self._eval_loader("val")
@@ -77,9 +87,7 @@ class _Data(LightningDataModule):
         return EvalLoader(self._owner, rows.in_order, len(rows), self.batch_size)
 
     def _fingerprint(self, split: str) -> str:
-        if (name := f"{split} fingerprint") not in self._sets:
-            self._sets[name] = store.fingerprint(self._files(split))
-        return self._sets[name]
+        return store.fingerprint(self._files(split))
 
     def _files(self, split: str) -> list[Path]:
         return files_at(path) if (path := self.paths[split]) else []
@@ -123,10 +131,16 @@ class TextData(_Data):
 
     def train_dataloader(self) -> TrainLoader[Batch]:
         trainer, rows = self._owner, self._rows("train")
-        accumulation = trainer.accumulate_grad_batches
-        steps = math.ceil(len(rows) / (self.batch_size * accumulation * trainer.world_size))
-        make_batch = functools.partial(rows.shuffled, self.seed, self.batch_size)
-        return TrainLoader(trainer, make_batch, steps * accumulation)
+        size, start = self.batch_size, self._resumed
+        step_batches = trainer.accumulate_grad_batches * trainer.world_size
+        self._step_rows = size * step_batches
+
+        def make_batch(number: int, step: int) -> Batch:
+            batches = (step - start["step"]) * step_batches + number % step_batches
+            return rows.shuffled(self.seed, start["rows"] + batches * size, size)
+
+        steps = math.ceil(len(rows) / self._step_rows)
+        return TrainLoader(trainer, make_batch, steps * trainer.accumulate_grad_batches)
 
     def _pieces(self, split: str) -> Iterator[tuple[bool, str]]:
         if self.paths[split]:
@@ -194,7 +208,13 @@ class ChatData(_Data):
         trainer, rows = self._owner, self._rows("train")
         self._model.tokenizer.chat = True
         step_batches = trainer.accumulate_grad_batches * trainer.world_size
-        steps = rows.steps(self.batch_size * step_batches)
+        self._step_rows, before = self.batch_size * step_batches, self._resumed["step_rows"]
+        require(
+            before in (0, self._step_rows),
+            f"The run had {before} rows in a step, over all ranks, and would now have "
+            f"{self._step_rows}. Set batch_size and accumulate_grad_batches to keep {before}.",
+        )
+        steps = rows.steps(self._step_rows)
         make_batch = functools.partial(rows.shuffled, self.seed, self.batch_size, step_batches)
         return TrainLoader(trainer, make_batch, steps * trainer.accumulate_grad_batches)
 

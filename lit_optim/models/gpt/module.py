@@ -9,6 +9,7 @@ from torch import Tensor
 
 from lit_optim import internals
 from lit_optim.errors import require, require_positive
+from lit_optim.generation.cache import KVCache
 from lit_optim.models.gpt import tokenizer as tokenizers
 from lit_optim.models.gpt.batches import Batch
 from lit_optim.models.gpt.loss import HeadLoss
@@ -77,7 +78,8 @@ class GPT(LightningModule):
         self.network = {"modern": Modern, "classic": Classic}[self.hparams["architecture"]](shape)
         self.network.checkpointing = checkpointing
         last_ids = range(shape.vocab_size - len(Special), shape.vocab_size)
-        self.network.stop_tokens = [last_ids[Special.BOS], last_ids[Special.ASSISTANT_END]]
+        self.stop_tokens = [last_ids[Special.BOS], last_ids[Special.ASSISTANT_END]]
+        self.context_limit, self.replayable = shape.context, True
         self.loss = HeadLoss(self.network.cap)
         self.tokenizer: Tokenizer | None = None
         if start:
@@ -97,6 +99,9 @@ class GPT(LightningModule):
         """Logits `(rows, length, vocabulary)`."""
         return self.network(tokens)
 
+    def next_logits(self, tokens: Tensor, cache: KVCache) -> Tensor:
+        return self.network.next_logits(tokens, cache)
+
     def nats(self, batch: Batch) -> tuple[Tensor, Tensor, Tensor]:
         """The supervised targets, the loss of each, and the sum."""
         hidden = self.network.hidden(batch.input_ids, batch.positions).flatten(0, 1)
@@ -109,10 +114,11 @@ class GPT(LightningModule):
 
     def training_step(self, batch: Batch) -> Tensor:
         """Averaged over a step's batches and ranks, this is the mean over its supervised tokens."""
-        rows, total = len(batch.targets), self.nats(batch)[2]
-        if batch.supervised:
-            self.log("train/loss", total.detach() / batch.supervised, batch_size=batch.supervised)
-        return total / (rows * batch.per_row)
+        targets, _, total = self.nats(batch)
+        if batch.supervised:  # a part of a split batch has fewer
+            mean = total.detach() / (targets >= 0).sum().clamp(min=1)
+            self.log("train/loss", mean, batch_size=len(batch.targets))
+        return total / (len(batch.targets) * batch.per_row)
 
     def on_validation_epoch_start(self) -> None:
         assert self.tokenizer is not None

@@ -84,15 +84,11 @@ class Block(nn.Module):
 
 
 class Transformer(nn.Module):
-    """A `Decoder` for `lit_optim.generate`."""
-
     cap: float | None = None
-    replayable = True
 
     def __init__(self, shape: Shape, blocks: list[Block], norm: nn.Module) -> None:
         super().__init__()
-        self.shape, self.context_limit = shape, shape.context
-        self.stop_tokens: list[int] = []
+        self.shape = shape
         self.checkpointing = False
         self.embedding = nn.Embedding(shape.vocab_size, shape.width)
         self.blocks, self.norm = nn.ModuleList(blocks), norm

@@ -86,7 +86,8 @@ def _json_lines(file: Path, _: Collection[str]) -> Iterator[Record]:
 def _table(file: Path, columns: Collection[str]) -> Iterator[Record]:
     lines = _lines(file)
     for skipped, line in enumerate(itertools.islice(lines, TITLE_LINES), 1):  # noqa: B007
-        splits = {mark: next(csv.reader([line], delimiter=mark), []) for mark in ",\t;|"}
+        marks = "\t,;|" if file.suffix.lower() == ".tsv" else ",\t;|"  # the first wins a tie
+        splits = {mark: next(csv.reader([line], delimiter=mark), []) for mark in marks}
         mark = max(splits, key=lambda mark: len(splits[mark]))
         if set(lower_keys(dict.fromkeys(names := splits[mark]))) & set(columns):
             break

@@ -1,5 +1,6 @@
 """Tokenizers and tokens, made once and kept in the user's cache folder under their content."""
 
+import functools
 import hashlib
 import itertools
 import json
@@ -33,10 +34,17 @@ class Tokens:
 def fingerprint(files: Sequence[Path]) -> str:
     digest = hashlib.sha256()
     for file in files:
-        with file.open("rb") as content:
-            digest.update(hashlib.file_digest(content, "sha256").digest())
+        status = file.stat()
+        digest.update(_digest(file.resolve(), status.st_size, status.st_ctime_ns))
         digest.update(file.suffix.lower().encode())
     return digest.hexdigest()
+
+
+@functools.cache
+def _digest(file: Path, *version: int) -> bytes:
+    """A batch size search asks for each of its trials."""
+    with file.open("rb") as content:
+        return hashlib.file_digest(content, "sha256").digest()
 
 
 def trained_tokenizer(texts: Iterable[str], vocab_size: int, key: Any) -> Tokenizer:

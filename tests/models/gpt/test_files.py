@@ -61,6 +61,10 @@ def test_files_as_people_save_them(name, content):
     assert chats(written(name, content)) == CHATS
 
 
+def test_a_single_column_keeps_its_commas():
+    assert [*corpus.documents(written("a.tsv", "Text\na, b\n"), "text")] == [(True, "a, b")]
+
+
 def test_parquet_and_messages():
     messages = [
         {"role": role, "content": role[0]} for role in ("system", "User", "assistant", "user")
@@ -101,7 +105,7 @@ def test_the_cache_follows_the_content_and_survives_an_interrupted_write():
     with pytest.raises(AssertionError):
         tokens("the cat", fail=True)
     assert tokens("the cat") == tokens("the cat", fail=True) == BPE.encode("the cat")
-    assert tokens("the hat") == BPE.encode("the hat")
+    assert tokens("the hats") == BPE.encode("the hats")
     long = "the cat's hats\n" * 20_000
     assert tokens(long) == BPE.encode(long)
 
@@ -112,8 +116,8 @@ def test_evaluation_has_each_target_once_and_training_rows_do_not_depend_on_the_
     rows = Windows(tokens, 2, 17, length)
     targets = rows.in_order(torch.arange(-1, len(rows))).targets
     assert targets[targets >= 0].tolist() == tokens.array[3:17].tolist()
-    parts = [rows.shuffled(0, 3, number, 0).input_ids for number in range(4)]
-    assert torch.equal(torch.cat(parts), rows.shuffled(0, 12, 0, 0).input_ids)
+    parts = [rows.shuffled(0, 3 * number, 3).input_ids for number in range(4)]
+    assert torch.equal(torch.cat(parts), rows.shuffled(0, 0, 12).input_ids)
 
 
 @given(st.lists(st.integers(1, 20)))

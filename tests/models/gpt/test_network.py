@@ -75,7 +75,7 @@ def test_equals_the_formulas_written_out():
 
 @pytest.mark.parametrize("architecture", ["modern", "classic"])
 def test_cached_decoding_equals_uncached(architecture, device):
-    network = randomized(architecture=architecture).network.to(device)
+    network = randomized(architecture=architecture).to(device)
     options = {"max_new_tokens": 20, "num_samples": 2, "seed": 0, "return_log_probs": True}
     cached, plain = (
         generate(network, [[1, 2, 3, 4], [5]], use_cache=flag, **options) for flag in (True, False)

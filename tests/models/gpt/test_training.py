@@ -97,6 +97,18 @@ def test_a_resumed_run_ends_as_an_unbroken_one(kind):
         assert_identical(fit(ckpt_path=f"checkpoints/step={step}.ckpt"), whole)
 
 
+def test_the_text_goes_on_at_the_same_row_with_another_batch_size():
+    def rows(batch_size, steps, **options):
+        seen = []
+        keep = Hooks(on_train_batch_start=lambda _, __, batch, ___: seen.append(batch.input_ids))
+        data = TextData("text.txt", batch_size=batch_size)
+        make_trainer(keep, LastCheckpoint(), max_steps=steps).fit(randomized(), data, **options)
+        return seen
+
+    parts = rows(3, 2) + rows(2, 5, ckpt_path="checkpoints/last.ckpt")
+    assert_identical(torch.cat(parts), rows(12, 1)[0])
+
+
 def test_from_text_to_a_chat_through_the_command_line(capsys):
     def run(*args):
         capsys.readouterr()
