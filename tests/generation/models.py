@@ -67,7 +67,7 @@ _T5 = {
     "d_model": 16,
     "d_kv": 8,
     "d_ff": 16,
-    "num_layers": 1,
+    "num_layers": 3,
     "num_decoder_layers": 2,
     "num_heads": 2,
 }
