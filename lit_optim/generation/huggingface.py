@@ -20,11 +20,12 @@ ATTENTION_LAYERS = (cache_utils.DynamicLayer, cache_utils.DynamicSlidingWindowLa
 class _SelfAttention(cache_utils.DynamicLayer):
     """Shows one layer of our cache. A sliding window keeps all keys, and is left to the mask."""
 
-    # Each step then gets a mask. Only with one are grouped keys read once for all their queries.
-    is_compileable = True
-
     def __init__(self, cache: KVCache, index: int) -> None:
         self.cache, self.index, self.is_initialized = cache, index, True
+
+    @property
+    def is_compileable(self) -> bool:  # type: ignore[override]
+        return isinstance(self.cache.start, Tensor)
 
     def update(self, key_states: Tensor, value_states: Tensor, *_: Any, **__: Any) -> Any:
         return self.cache.append(self.index, key_states, value_states)
