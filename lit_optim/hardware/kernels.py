@@ -12,8 +12,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-# Up to this many keys, plain matmuls beat fused attention: on a CPU, and on a GPU once compiled.
-SHORT_ATTENTION_KEYS = 256
+# Up to this many keys, plain matmuls beat the CPU's fused attention, whose backward pass is slow.
+SHORT_ATTENTION_KEYS = 512
 SMALLEST_COARSE_RATE = 0.01  # below it, rounding a rate to 16 bits would change it noticeably
 
 ATTENTION_KERNELS = {
@@ -24,11 +24,22 @@ ATTENTION_KERNELS = {
 }
 
 
-def attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None = None) -> Tensor:
-    """Scaled dot-product attention over `(batch, heads, length, dim)`; `mask` is True to attend."""
-    cheap_steps = query.device.type == "cpu" or torch.compiler.is_compiling()
-    if not cheap_steps or key.shape[-2] > SHORT_ATTENTION_KEYS:
-        return F.scaled_dot_product_attention(query, key, value, attn_mask=mask)
+def attend(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None = None, causal: bool = False
+) -> Tensor:
+    """Scaled dot-product attention over `(batch, heads, length, dim)`; `mask` is True to attend.
+
+    There may be fewer key and value heads than query heads.
+    """
+    groups, length = query.shape[1] // key.shape[1], key.shape[2]
+    if query.device.type != "cpu" or length > SHORT_ATTENTION_KEYS:
+        return F.scaled_dot_product_attention(
+            query, key, value, mask, is_causal=causal, enable_gqa=bool(groups > 1)
+        )
+    if groups > 1:
+        key, value = key.repeat_interleave(groups, 1), value.repeat_interleave(groups, 1)
+    if causal:
+        mask = torch.ones(length, length, dtype=torch.bool).tril()
     scores = (query @ key.mT).float() * query.shape[-1] ** -0.5
     if mask is not None:
         scores = scores.masked_fill(~mask, -math.inf)

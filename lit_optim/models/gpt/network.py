@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from lit_optim.generation.cache import KVCache
+from lit_optim.hardware import kernels
 from lit_optim.hardware.device import autocast_dtype
 from lit_optim.nn.transformer import merge_heads
 
@@ -116,14 +117,7 @@ class Transformer(nn.Module):
 
     def layer(self, block: Block, x: Tensor, rotation: Rotation | None, mask: Any) -> Tensor:
         """Every block goes through here, so one compiled graph serves them all."""
-
-        def attend(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-            grouped = self.shape.kv_heads < self.shape.heads
-            return F.scaled_dot_product_attention(
-                query, key, value, mask, is_causal=mask is None, enable_gqa=grouped
-            )
-
-        return block(x, rotation, attend)
+        return block(x, rotation, functools.partial(kernels.attend, mask=mask, causal=mask is None))
 
     def next_logits(self, tokens: Tensor, cache: KVCache) -> Tensor:
         x, rotation = self.embed(tokens, cache.positions)
