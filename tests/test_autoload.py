@@ -10,6 +10,8 @@ from lit_optim.callbacks import GPUMonitor
 from lit_optim.errors import InputError
 from tests.helpers import Regressor, fitted, make_trainer
 
+DECODING = ("exact_match", "kv_cache")
+
 
 def attached(*callbacks, **options):
     return [type(callback).__name__ for callback in make_trainer(*callbacks, **options).callbacks]
@@ -23,9 +25,16 @@ def test_names_in_any_spelling_attach_once(monkeypatch, namespace):
 
 
 def test_every_name_works_in_a_fit(monkeypatch, capsys):
-    monkeypatch.setenv("LIT_OPTIM", ",".join(NAMES.keys() - {"compile"}))
+    monkeypatch.setenv("LIT_OPTIM", ",".join(NAMES.keys() - {"compile", *DECODING}))
     fitted(Regressor())
     assert "Doctor: a step takes" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("name", DECODING)
+def test_a_decoding_callback_refuses_a_model_that_cannot_decode(monkeypatch, name):
+    monkeypatch.setenv("LIT_OPTIM", name)
+    with pytest.raises(InputError, match=f"{NAMES[name]} needs one model"):
+        fitted(Regressor())
 
 
 def test_a_wrong_name_is_refused(monkeypatch):

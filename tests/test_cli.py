@@ -141,7 +141,15 @@ def test_a_checkpoint_cannot_choose_what_is_imported(run, capsys, monkeypatch, n
 def test_every_recipe_starts_on_a_cpu_without_bfloat16(recipe, monkeypatch, caplog):
     monkeypatch.setattr(device, "has_fast_bfloat16", lambda _: False)
     small = ["--data.batch_size=2", "--trainer.max_steps=1", "--trainer.accelerator=cpu"]
-    main(["fit", "--config", recipe, *small])
+    if recipe.startswith("gpt"):  # their real sizes are checked without training
+        small += ["--model.depth=1", "--model.context=32", "--model.vocab_size=300"]
+        small += ["--model.heads=2", "--model.kv_heads=1", "--data.length=32"]
+    if recipe == "gpt_sft":
+        main(["fit", "--config", "gpt_quick", *small, "--trainer.default_root_dir=first"])
+        Path("chats.jsonl").write_text('{"prompt": "ping", "answer": "pong"}\n' * 40)
+        small += [f"--model.pretrained=first/{LAST}", "--data.train_path=chats.jsonl"]
+    with torch.compiler.set_stance("force_eager"):
+        main(["fit", "--config", recipe, *small])
     asked = yaml.safe_load(recipes()[recipe].read_text())["trainer"]["precision"]
     assert ("so the run uses 32-true" in caplog.text) == (asked != "32-true")
     assert torch.load(LAST)["global_step"] == 1

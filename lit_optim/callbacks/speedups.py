@@ -18,6 +18,7 @@ from lit_optim.errors import require, require_positive
 from lit_optim.hardware import kernels, memory
 from lit_optim.hardware.device import can_pin_for
 from lit_optim.patching import Patches
+from lit_optim.training.loading import worker_start
 from lit_optim.trial.feeds import is_plain, whole_dataset
 from lit_optim.trial.sizing import Setting
 
@@ -138,9 +139,12 @@ class Speedups(Callback):
             }
             if self.batched_fetch and can_fetch_batches(loader):
                 changes |= {"dataset": _fetching_batches(loader.dataset), "collate_fn": list}
-            if any(getattr(loader, name) != value for name, value in changes.items()):
+            forking = workers and not keep and loader.multiprocessing_context is None
+            if forking or any(getattr(loader, name) != value for name, value in changes.items()):
                 loader = copy.copy(loader)
                 vars(loader).update(changes, _iterator=None)
+            if forking:
+                loader.multiprocessing_context = worker_start()
         return inner(loader)
 
 

@@ -6,7 +6,7 @@ import functools
 import warnings
 import weakref
 from collections.abc import Callable, Hashable, Iterator
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -20,7 +20,6 @@ from lit_optim.hardware.memory import is_out_of_memory
 WARM_CALLS = 2  # compilation and the libraries' own set-up must be over before a recording
 MAX_RECORDINGS = 64
 PLAIN_VALUES = (bool, int, float, str, type(None))
-T = TypeVar("T")
 
 
 class RecordingFailed(InputError):
@@ -31,7 +30,7 @@ def can_record(device: torch.device) -> bool:
     return device.type == "cuda"
 
 
-def record(
+def record[T](
     function: Callable[[], T], device: torch.device, pool: Any = None
 ) -> tuple[torch.cuda.CUDAGraph, T]:
     """Nothing runs yet. Each `replay` reads the same tensors, and overwrites the result."""

@@ -6,9 +6,11 @@ can build any batch in any order.
 
 import functools
 import math
+import multiprocessing
 import os
+import sys
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 import numpy as np
 import torch
@@ -19,7 +21,7 @@ from torch.utils.data import DataLoader, Dataset
 from lit_optim import internals
 from lit_optim.hardware.device import can_pin_for
 
-BatchT = TypeVar("BatchT")
+LENGTH_GROUP = 64  # batches whose rows are sorted by length together
 
 
 def seeded_generator(*keys: int) -> torch.Generator:
@@ -44,6 +46,25 @@ def shuffled_rows(size: int, seed: int, start: int, count: int) -> Tensor:
     )
 
 
+def grouped_rows(lengths: Tensor, seed: int, number: int, count: int) -> Tensor:
+    """Batch `number` of the same stream, with nearby batches regrouped by their rows' lengths."""
+    batches = max(1, min(LENGTH_GROUP, len(lengths) // count))
+    group, place = divmod(number, batches)
+    rows = shuffled_rows(len(lengths), seed, group * batches * count, batches * count)
+    order = torch.randperm(batches, generator=seeded_generator(seed, group, batches))
+    return rows[lengths[rows].argsort(stable=True)].view(batches, count)[order[place]]
+
+
+def worker_start() -> str | None:
+    """How to start loader workers: on Linux by forking, unless the program asked for `spawn`.
+
+    Python's default, a fork server, pickles the data set and runs the script's imports again for
+    each worker in each epoch.
+    """
+    spawning = multiprocessing.get_start_method(allow_none=True) == "spawn"
+    return "fork" if sys.platform == "linux" and not spawning else None
+
+
 class _Batches(Dataset):
     def __init__(self, make_batch: Callable[..., Any]) -> None:
         self.make_batch = make_batch
@@ -58,7 +79,7 @@ def _leave_process_group(worker: int) -> None:
         os.setpgrp()
 
 
-def _load(
+def _load[BatchT](
     trainer: Trainer, make_batch: Callable[..., BatchT], keys: Any, workers: int
 ) -> Iterator[BatchT]:
     yield from DataLoader(
@@ -66,13 +87,14 @@ def _load(
         batch_size=None,
         sampler=keys,
         num_workers=workers,
+        multiprocessing_context=worker_start() if workers else None,
         worker_init_fn=_leave_process_group,
         pin_memory=can_pin_for(trainer.strategy.root_device),
         generator=torch.Generator(),  # or starting it would draw from the global generator
     )
 
 
-class TrainLoader(Generic[BatchT]):
+class TrainLoader[BatchT]:
     """Continues from wherever its Trainer is.
 
     Args:
@@ -121,7 +143,7 @@ class TrainLoader(Generic[BatchT]):
         pass
 
 
-class EvalLoader(Generic[BatchT]):
+class EvalLoader[BatchT]:
     """Gives each of `size` rows to exactly one rank, and each rank as many batches as the others.
 
     `make_batch` takes a tensor of rows. A rank with nothing left gets the single row -1, which

@@ -229,16 +229,14 @@ def test_no_item_of_a_one_shot_stream_is_lost(kind):
     assert torch.cat(seen).flatten().tolist() == list(range(400))
 
 
-@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize("workers", [{}, {"num_workers": 1, "multiprocessing_context": "fork"}])
 def test_a_random_stream_gives_the_same_weights(workers):
     class Noise(IterableDataset):
         def __iter__(self):
             return ((torch.randn(8), torch.ones(1)) for _ in range(100))
 
-    found = run(
-        Regressor(), DataLoader(Noise(), 4, num_workers=workers), largest(max_batch_size=16)
-    )
-    assert_identical(found, run(Regressor(), DataLoader(Noise(), 16, num_workers=workers)))
+    found = run(Regressor(), DataLoader(Noise(), 4, **workers), largest(max_batch_size=16))
+    assert_identical(found, run(Regressor(), DataLoader(Noise(), 16, **workers)))
 
 
 @pytest.mark.parametrize("limit", [12, 40, 1000])
