@@ -11,7 +11,7 @@ COMMANDS = {
     "validate": (LIGHTNING, "Evaluate a checkpoint on the validation set."),
     "test": (LIGHTNING, "Evaluate a checkpoint on the test set."),
     "predict": (LIGHTNING, "Write a checkpoint's predictions."),
-    "generate": ("lit_optim.models.gpt.command", "Write text from a GPT's checkpoint."),
+    "generate": ("lit_optim.writing", "Write text or formulas from a checkpoint."),
     "tune": ("lit_optim.tuning.command", "Measure speed levers, and write a config overlay."),
     "compare": ("lit_optim.comparison.command", "Show runs side by side; fail on a regression."),
 }

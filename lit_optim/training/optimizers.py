@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from lit_optim.hardware.device import has_fast_bfloat16
@@ -95,6 +95,28 @@ def _orthogonalize(matrices: Tensor, group: dict[str, Any]) -> Tensor:
         gram = x @ x.mT
         x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
     return x
+
+
+def adamw_and_muon(model: nn.Module, muon: bool, **settings: Any) -> CompositeOptimizer:
+    """Fused AdamW. With `muon`, the matrices under any `layers` get Muon at a matching rate."""
+    matrices: list[Tensor] = []
+    others: list[Tensor] = []
+    for name, parameter in model.named_parameters():
+        for_muon = muon and ".layers." in name and parameter.ndim == 2
+        (matrices if for_muon else others).append(parameter)
+    parts: list[Any] = [torch.optim.AdamW(others, fused=True, **settings)]
+    if matrices:
+        parts.append(Muon(matrices, adjust_lr_fn="match_rms_adamw", **settings))
+    return CompositeOptimizer(parts)
+
+
+def cosine_schedule(optimizer: Optimizer, warmup_steps: int, total_steps: float) -> Any:
+    """`warmup_cosine`, as `configure_optimizers` returns it."""
+    # A checkpoint stores nothing of a lambda, so a resumed run may have another length.
+    scheduler = torch.optim.lr_scheduler.LambdaLR(
+        optimizer, lambda step: warmup_cosine(step, warmup_steps, total_steps)
+    )
+    return {"scheduler": scheduler, "interval": "step"}
 
 
 def warmup_cosine(step: int, warmup_steps: int, total_steps: float, floor: float = 0.01) -> float:

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from lit_optim.errors import InputError, require
-from lit_optim.models.gpt.records import has_records, lower_keys, records, text_pieces
+from lit_optim.training.records import has_records, lower_keys, records, text_pieces
 
 PROMPT_COLUMNS, ANSWER_COLUMNS = ("prompt", "question"), ("answer", "completion", "response")
 

@@ -15,10 +15,10 @@ from lit_optim.callbacks.base import say
 from lit_optim.errors import require, require_positive
 from lit_optim.models.gpt import corpus, store
 from lit_optim.models.gpt.batches import Batch, Packed, Windows, conversation_spans
-from lit_optim.models.gpt.records import files_at
 from lit_optim.models.gpt.tokenizer import Special, Tokenizer
 from lit_optim.training import checkpoints
 from lit_optim.training.loading import EvalLoader, TrainLoader
+from lit_optim.training.records import files_at
 
 MAX_HELD_OUT_TOKENS = 2**21
 ROW_MULTIPLE = 64

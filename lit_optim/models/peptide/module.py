@@ -1,6 +1,5 @@
 """The sequencer's LightningModule: loss, optimizer, evaluation and checkpoint state."""
 
-import functools
 import math
 from collections.abc import Mapping
 from typing import Any, Literal, NamedTuple
@@ -11,6 +10,7 @@ from torch import Tensor, nn
 
 from lit_optim import internals
 from lit_optim.callbacks.base import say, tensorboards
+from lit_optim.callbacks.prediction_writer import PredictionWriter
 from lit_optim.errors import import_extra, require, require_positive
 from lit_optim.hardware.device import is_cpu
 from lit_optim.models.peptide import figures
@@ -20,9 +20,8 @@ from lit_optim.models.peptide.metrics import SequencingAccuracy
 from lit_optim.models.peptide.network import INTENSITY_CHANNELS, RecursiveSequencer
 from lit_optim.models.peptide.residues import STANDARD_RESIDUES, USUAL_RESIDUES, ResidueTable
 from lit_optim.models.peptide.spectra import Batch, Preprocessing, Spectra
-from lit_optim.models.peptide.writer import PredictionWriter
 from lit_optim.training import checkpoints
-from lit_optim.training.optimizers import CompositeOptimizer, Muon, warmup_cosine
+from lit_optim.training.optimizers import adamw_and_muon, cosine_schedule
 
 NETWORK_SETTINGS = (
     "width", "heads", "hidden", "encoder_layers", "core_layers", "mass_gaps", "max_length",
@@ -30,6 +29,7 @@ NETWORK_SETTINGS = (
 OPTIMIZER_SETTINGS = ("optimizer", "learning_rate", "weight_decay")
 GPU_SIZED_PASSES = 16
 PICTURED_SPECTRA = 2
+COLUMNS = ("index", "peptide", "score", "mass_error_ppm")
 
 
 class Prediction(NamedTuple):
@@ -37,6 +37,10 @@ class Prediction(NamedTuple):
     peptide: str
     score: float
     mass_error_ppm: float
+
+
+def _cells(row: Prediction) -> tuple[Any, ...]:
+    return row.position, row.peptide, f"{row.score:.6g}", f"{row.mass_error_ppm:.2f}"
 
 
 class PeptideSequencer(LightningModule):
@@ -174,26 +178,14 @@ class PeptideSequencer(LightningModule):
         return losses["loss"]
 
     def configure_optimizers(self) -> Any:
-        settings = {
-            "lr": self.hparams["learning_rate"],
-            "weight_decay": self.hparams["weight_decay"],
-        }
-        matrices: list[Tensor] = []
-        others: list[Tensor] = []
-        for name, parameter in self.named_parameters():
-            for_muon = self.hparams["optimizer"] == "muon" and ".layers." in name
-            (matrices if for_muon and parameter.ndim == 2 else others).append(parameter)
-        parts: list[Any] = [torch.optim.AdamW(others, fused=True, **settings)]
-        if matrices:
-            parts.append(Muon(matrices, adjust_lr_fn="match_rms_adamw", **settings))
-        optimizer = CompositeOptimizer(parts)
-        factor = functools.partial(
-            warmup_cosine,
-            warmup_steps=self.hparams["warmup_steps"],
-            total_steps=self.trainer.estimated_stepping_batches,
+        optimizer = adamw_and_muon(
+            self,
+            muon=self.hparams["optimizer"] == "muon",
+            lr=self.hparams["learning_rate"],
+            weight_decay=self.hparams["weight_decay"],
         )
-        scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: factor(step))
-        return [optimizer], [{"scheduler": scheduler, "interval": "step"}]
+        steps = self.trainer.estimated_stepping_batches
+        return [optimizer], [cosine_schedule(optimizer, self.hparams["warmup_steps"], steps)]
 
     def sequence(self, spectra: Spectra) -> Peptides:
         """The peptides after each supervision step."""
@@ -224,7 +216,7 @@ class PeptideSequencer(LightningModule):
         return [Prediction(*row) for row in rows if row[0] >= 0]
 
     def prediction_writer(self, path: str | None) -> PredictionWriter:
-        return PredictionWriter(path)
+        return PredictionWriter(path, COLUMNS, _cells)
 
     def _metric(self, index: int) -> Any:
         return self.accuracy[index]

@@ -49,6 +49,11 @@ def records(file: Path, columns: Collection[str]) -> Iterator[Record]:
         yield place, lower_keys(fields)
 
 
+def table_records(file: Path, columns: Collection[str]) -> Iterator[Record]:
+    """As `records`, for a file that is CSV or TSV whatever its name."""
+    return ((place, lower_keys(fields)) for place, fields in _table(file, columns))
+
+
 def lower_keys(fields: dict[str, Any]) -> dict[str, Any]:
     return {name.strip().lower(): value for name, value in fields.items()}
 

@@ -1,0 +1,45 @@
+"""`lit-optim generate`: its flags, and the choice of a model by its checkpoint."""
+
+import argparse
+import importlib
+
+from lit_optim.errors import require
+
+FORMULA_FLAGS = ("towards", "spread", "tc")
+
+
+def run(args: list[str]) -> None:
+    parser = argparse.ArgumentParser(
+        prog="lit-optim generate",
+        description="A GPT continues a text, or answers if it was fine-tuned. A formula VAE "
+        "samples near a formula, or between two.",
+        argument_default=argparse.SUPPRESS,
+    )
+    add = parser.add_argument
+    add("--ckpt_path", required=True, help="The checkpoint of a GPT or a formula VAE")
+    add("--prompt", help="The start of a text, the user's message, or a formula")
+    add("--num_samples", type=int, help="By default 1 text or 10 formulas")
+    add("--max_new_tokens", type=int, help="By default 256, or what the context has room for")
+    add("--temperature", type=float, help="0 is greedy. By default 0.6 for text, 0 for formulas")
+    add("--top_k", type=int, help="Sample among this many likeliest tokens. For text, 50")
+    add("--top_p", type=float, help="Then among the fewest that hold this share")
+    add("--seed", type=int, help="To repeat a result")
+    add("--compile", action="store_true", help="Compile the step first")
+    add = parser.add_argument_group("for a formula VAE").add_argument
+    add("--towards", help="A second formula. The samples are evenly spaced between the two")
+    add("--spread", type=float, help="Noise, as a multiple of the latent vector's own size")
+    add("--tc", type=float, help="The formulas' Tc in kelvin. By default, the training mean")
+    options = vars(parser.parse_args(args[1:]))
+
+    from lit_optim.training import checkpoints  # slow to import, and `--help` has no need of it
+
+    checkpoint = checkpoints.load(path := options.pop("ckpt_path"))
+    stored = checkpoints.read_stamp(checkpoint)
+    if "compositions" in stored:
+        model = "formula_vae"
+    else:
+        require("tokenizer" in stored, f"{path} holds no GPT and no formula VAE.")
+        for flag in FORMULA_FLAGS:
+            require(flag not in options, f"--{flag} is for a formula VAE, and {path} holds a GPT.")
+        model = "gpt"
+    importlib.import_module(f"lit_optim.models.{model}.command").write(checkpoint, **options)
