@@ -107,7 +107,7 @@ def _table(file: Path, columns: Collection[str]) -> Iterator[Record]:
                 not any(row[len(names) :]),
                 f"{place}: the row has more fields than the header. Quote any that hold {mark!r}.",
             )
-            yield place, dict(zip(names, row, strict=False))
+            yield place, dict(itertools.zip_longest(names, row[: len(names)]))
     except csv.Error as error:
         raise InputError(f"{file}:{skipped + rows.line_num}: {error}.") from None
 

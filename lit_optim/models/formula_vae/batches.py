@@ -45,7 +45,7 @@ class Batch(NamedTuple):
 def select(whole: Batch, rows: Tensor) -> Batch:
     """Row -1 is a filler, with no labels."""
     elements, amounts, numbers, labels, line = (x[rows] for x in whole[:5])
-    labels = labels[:, : int((labels >= 0).sum(1).max())].long()
+    labels = labels[:, : int((labels >= 0).sum(1).max())]
     labels[rows < 0], line[rows < 0] = IGNORED_LABEL, -1
     return Batch(elements, amounts, numbers, labels, line, whole.mean_length)
 
@@ -76,10 +76,10 @@ class Featurizer(nn.Module):
         self.deviation.copy_(deviation.where(deviation > 1e-5 * mean.abs(), 1))  # else constant
 
     def forward(self, samples: Sequence[Sample]) -> Batch:
-        """On the CPU. Whatever is unknown becomes the training rows' mean."""
+        """On the CPU. An unknown Tc becomes the training rows' mean."""
         elements, amounts, numbers = self._raw(samples)
         numbers = ((numbers - self.mean.cpu()) / self.deviation.cpu()).nan_to_num()
-        labels = np.full((len(samples), MAX_TOKENS - 1), IGNORED_LABEL, np.int16)
+        labels = np.full((len(samples), MAX_TOKENS - 1), IGNORED_LABEL, np.int64)
         for row, sample in zip(labels, samples, strict=True):
             tokens = sample.formula.tokens()
             row[: len(tokens)] = tokens

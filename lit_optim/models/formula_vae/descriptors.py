@@ -27,7 +27,7 @@ LANTHANIDE_GROUP = 3
 
 
 def element_table() -> Tensor:
-    """By atomic number: 22 properties, NaN where unknown, then 1 for a transition metal."""
+    """By atomic number: 22 properties, then 1 for a transition metal."""
     try:
         version = importlib.metadata.version("mendeleev")
     except importlib.metadata.PackageNotFoundError:
@@ -50,11 +50,11 @@ def _write_table(file: BinaryIO) -> None:
         unfilled = [-count % room for count, room in zip(filled, ORBITALS.values(), strict=True)]
         electrons = [*filled, sum(filled), *unfilled, sum(unfilled)]
         table[number] = [*element[MEASURED], *electrons, element.block == "d"]
-    np.save(file, table)
+    np.save(file, np.where(np.isnan(table), np.nanmean(table[1:], 0), table))  # gaps get the mean
 
 
 def describe(table: Tensor, elements: Tensor, fractions: Tensor) -> Tensor:
-    """From `(formulas, slots)` to `(formulas, 145)`, NaN where an element's property is unknown."""
+    """From `(formulas, slots)` to `(formulas, 145)`."""
     # In order of atomic number, so that a tie for the majority does not depend on the spelling.
     elements, order = elements.sort(1)
     fractions, present = fractions.gather(1, order), (elements > 0)[..., None]

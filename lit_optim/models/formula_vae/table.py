@@ -21,7 +21,7 @@ TC_COLUMNS = tuple(
 # NIMS has a line of descriptions, with "chemical formula", above its column names.
 HEADER_WORDS = ("formula", "element", "composition", "material", "compound", *TC_COLUMNS)
 KELVIN = re.compile(r"\s*(\d*[.,]?\d+(?:e[-+]?\d+)?)\.?\s*k?\s*", re.IGNORECASE | re.ASCII)
-HIGHEST_TC, MAX_ROWS, SHOWN_CHARACTERS = 1000, 2_000_000, 200
+HIGHEST_TC, MAX_ROWS, SHOWN_CHARACTERS = 1000, 1_000_000, 200
 
 
 class Table(NamedTuple):
@@ -50,7 +50,7 @@ def read(path: str, needs_tc: bool) -> Table:
     for count, (place, fields) in enumerate(table_records(table.path, HEADER_WORDS)):
         require(count < MAX_ROWS, f"{table.path} has over {MAX_ROWS:,} rows.")
         columns = columns or _columns(table.path, fields, needs_tc)
-        text, tc = (fields.get(name, "") for name in columns)
+        text, tc = (fields.get(name) or "" for name in columns)
         line = int(place.rpartition(":")[2])
         try:
             formula = parse(text)

@@ -1,0 +1,156 @@
+"""The full formula VAE on the NIMS data, against the plain reference: training, decoding, memory.
+
+All sides start from the same briefly trained weights, so that samples end much as formulas do.
+"""
+
+import argparse
+import functools
+import itertools
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import torch
+from lightning.pytorch import Callback
+
+from benchmarks.common import DATA, DEVICE, header, lit_optim, quiet, race, row, speedup_row, spread
+from benchmarks.reference.formula_vae import PlainVAE
+from benchmarks.turns import Turn, take_turns
+from lit_optim.cli import main
+from lit_optim.models.formula_vae import FormulaData
+from lit_optim.models.formula_vae.batches import select
+from lit_optim.models.formula_vae.command import load
+from lit_optim.training.batches import copied
+
+NIMS = (DATA / "superconductors" / "mdr_supercon_primary.tsv").resolve()
+FIT = ["fit", "--config=formula_vae_4060", f"--data.train_path={NIMS}", "--trainer.devices=1"]
+FIT += ["--trainer.enable_progress_bar=false", "--trainer.enable_model_summary=false"]
+BATCH, RATIO, WEIGHT, FORMULAS = 16, 0.2, 0.001, 2000
+
+
+class Midway(Callback):
+    """Puts a run where it would be later on, with scheduled sampling at work."""
+
+    def __init__(self, path: str, timed: bool = True):
+        self.path, self.timed = path, timed
+
+    def on_train_start(self, trainer, module):
+        module.load_state_dict(torch.load(self.path, mmap=True)["state_dict"])
+        module.teacher_forcing, module.best_exact_match = RATIO, 1.0
+
+    def on_train_batch_end(self, trainer, module, outputs, batch, index):
+        if self.timed:
+            Turn.current(len(batch.labels))
+
+
+def flags(path, weight, timed=True):
+    midway = {
+        "class_path": "benchmarks.formula_vae.Midway",
+        "init_args": {"path": str(path), "timed": timed},
+    }
+    return [
+        *FIT,
+        f"--model.reinforce_weight={weight}",
+        f"--trainer.callbacks+={json.dumps(midway)}",
+    ]
+
+
+def restored(path):
+    model = load(torch.load(path, mmap=True))
+    return model, model.featurizer(FormulaData(train_path=str(NIMS)).samples("train"))
+
+
+def plain_training(path, weight, bfloat16):
+    model, whole = restored(path)
+    plain = PlainVAE(model).train()
+    del model
+    optimizer = torch.optim.AdamW(plain.parameters(), 1e-4)
+    for rows in itertools.cycle(torch.randperm(len(whole.line)).split(BATCH)):
+        batch = copied(select(whole, rows), DEVICE)
+        plain.step(optimizer, batch, bfloat16, ratio=RATIO, reinforce_weight=weight)
+        Turn.current(len(rows))
+
+
+def training(path, weight, rounds):
+    loops = {
+        "ours": functools.partial(main, flags(path, weight)),
+        "float32": functools.partial(plain_training, path, weight, False),
+        "bfloat16": functools.partial(plain_training, path, weight, True),
+    }
+    _, rates = take_turns(loops, rounds, seconds=6 if DEVICE.type == "cpu" else 1)
+    what = f"REINFORCE {'on' if weight else 'off'}"
+    for name in loops:
+        row(f"{what}: {name}, samples/s", spread(rates[name]))
+    best = max(rates["float32"], rates["bfloat16"], key=statistics.median)
+    target = (4 if DEVICE.type == "cpu" else 10) if weight else None
+    speedup_row(f"{what}: times the faster reference", rates["ours"], best, target)
+
+
+def decoding(path, rounds):
+    """Every formula to its end. The reference, whose rate is steady, decodes a sample of them."""
+    model, whole = restored(path)
+    plain, rows = PlainVAE(model).eval(), torch.randperm(len(whole.line))[:FORMULAS]
+
+    @torch.no_grad()
+    def run(decode, count, size, bfloat16):
+        with torch.autocast(DEVICE.type, torch.bfloat16, enabled=bfloat16):
+            for part in rows[:count].split(size):
+                decode(copied(select(whole, part), DEVICE))
+
+    def ours(batch):
+        return model.spell(model.remembered(model.encode(batch)))
+
+    sample = 4 * BATCH
+    sides = {
+        "ours": functools.partial(run, ours, FORMULAS, FormulaData().hparams.eval_batch_size, True),
+        "float32": functools.partial(run, plain.reconstruct, sample, BATCH, False),
+        "bfloat16": functools.partial(run, plain.reconstruct, sample, BATCH, True),
+    }
+    rates = {
+        name: [sides[name].args[1] / each for each in seconds]
+        for name, seconds in race(sides, rounds)[0].items()
+    }
+    for name in sides:
+        row(f"decoding: {name}, formulas/s", spread(rates[name]))
+    best = max(rates["float32"], rates["bfloat16"], key=statistics.median)
+    speedup_row("decoding: times the faster reference", rates["ours"], best, 15)
+
+
+def peak_memory(path, folder):
+    """The process's peak over 30 steps, a validation and the checkpoints."""
+    short = ["--trainer.limit_train_batches=30", "--trainer.max_epochs=1"]
+    command = [*flags(path, WEIGHT, False), *short, f"--trainer.default_root_dir={folder}"]
+    child = subprocess.Popen(
+        [sys.executable, "-m", "lit_optim", *command], stdout=subprocess.DEVNULL
+    )
+    _, status, usage = os.wait4(child.pid, 0)
+    assert status == 0
+    peak = usage.ru_maxrss / 2**20
+    row("peak memory of the process, GiB", f"{peak:.2f}", 4, peak < 4)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--cases", nargs="+", default=["memory", "on", "off", "decoding"])
+    parser.add_argument("--checkpoint", help="by default, that of 200 steps of training")
+    parser.add_argument("--rounds", type=int, default=3)
+    arguments = parser.parse_args()
+    quiet()
+    with tempfile.TemporaryDirectory() as folder:
+        path = arguments.checkpoint or Path(
+            folder, "lightning_logs/version_0/checkpoints/last.ckpt"
+        )
+        if not arguments.checkpoint:
+            lit_optim(*FIT, "--trainer.max_steps=200", f"--trainer.default_root_dir={folder}")
+        header("Formula VAE")
+        for case in arguments.cases:
+            if case == "memory":
+                peak_memory(path, folder)
+            elif case == "decoding":
+                decoding(path, arguments.rounds)
+            else:
+                training(path, WEIGHT * (case == "on"), arguments.rounds)
