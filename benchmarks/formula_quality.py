@@ -15,9 +15,9 @@ from lit_optim.models.formula_vae import FormulaData
 
 # A step with REINFORCE costs more, so it gets fewer epochs.
 CASES = {
-    "ordered": ["--trainer.max_epochs=12"],
-    "reinforce": ["--trainer.max_epochs=6", "--model.reinforce_weight=0.001"],
-    "unordered": ["--trainer.max_epochs=12", "--model.ordered=false"],
+    "ordered": ["--trainer.max_epochs=8"],
+    "reinforce": ["--trainer.max_epochs=4", "--model.reinforce_weight=0.001"],
+    "unordered": ["--trainer.max_epochs=8", "--model.ordered=false"],
 }
 
 

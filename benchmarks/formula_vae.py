@@ -1,4 +1,4 @@
-"""The full formula VAE on the NIMS data, against the plain reference: training, decoding, memory.
+"""The full formula VAE on the NIMS data, against the plain reference: training, evaluation, memory.
 
 All sides start from the same briefly trained weights, so that samples end much as formulas do.
 """
@@ -21,7 +21,9 @@ from benchmarks.common import DATA, DEVICE, header, lit_optim, quiet, race, row,
 from benchmarks.reference.formula_vae import PlainVAE
 from benchmarks.turns import Turn, take_turns
 from lit_optim.cli import main
-from lit_optim.models.formula_vae import FormulaData
+from lit_optim.generation.api import driver_for, prepare, ready_to_decode
+from lit_optim.generation.loop import decode
+from lit_optim.models.formula_vae import FormulaData, decoding_task
 from lit_optim.models.formula_vae.batches import select
 from lit_optim.models.formula_vae.command import load
 from lit_optim.training.batches import copied
@@ -90,34 +92,45 @@ def training(path, weight, rounds):
     speedup_row(f"{what}: times the faster reference", rates["ours"], best, target)
 
 
-def decoding(path, rounds):
-    """Every formula to its end. The reference, whose rate is steady, decodes a sample of them."""
+def evaluation(path, rounds):
+    """Each row ends at its true length, as with an accurate model, which is the most work.
+
+    The reference's rate is steady, so it gets only a sample of the formulas.
+    """
     model, whole = restored(path)
     plain, rows = PlainVAE(model).eval(), torch.randperm(len(whole.line))[:FORMULAS]
 
-    @torch.no_grad()
-    def run(decode, count, size, bfloat16):
-        with torch.autocast(DEVICE.type, torch.bfloat16, enabled=bfloat16):
+    def run(evaluate, count, size, bfloat16):
+        with torch.no_grad(), torch.autocast(DEVICE.type, torch.bfloat16, enabled=bfloat16):
             for part in rows[:count].split(size):
-                decode(copied(select(whole, part), DEVICE))
+                evaluate(copied(select(whole, part), DEVICE))
 
-    def ours(batch):
-        return model.spell(model.remembered(model.encode(batch)))
+    def decoded(batch):
+        task, lengths = decoding_task(model, batch), (batch.labels >= 0).sum(1)
+        driver = driver_for(task.model)
+        with ready_to_decode(task.model):
+            prompts = prepare(driver, task.prompts, None, task.context)
+            decode(driver, prompts, int(lengths.max()), goes_on=lambda r, n, _: lengths[r] > n + 1)
 
-    sample = 4 * BATCH
+    def reference(batch):
+        plain.reconstruct(batch, steps=batch.labels.shape[1])
+
+    size = FormulaData().hparams.eval_batch_size
     sides = {
-        "ours": functools.partial(run, ours, FORMULAS, FormulaData().hparams.eval_batch_size, True),
-        "float32": functools.partial(run, plain.reconstruct, sample, BATCH, False),
-        "bfloat16": functools.partial(run, plain.reconstruct, sample, BATCH, True),
+        "decoding": functools.partial(run, decoded, FORMULAS, size, True),
+        "one parallel pass": functools.partial(run, model.passes, FORMULAS, size, True),
+        "float32": functools.partial(run, reference, 3 * BATCH, BATCH, False),
+        "bfloat16": functools.partial(run, reference, 3 * BATCH, BATCH, True),
     }
     rates = {
         name: [sides[name].args[1] / each for each in seconds]
         for name, seconds in race(sides, rounds)[0].items()
     }
     for name in sides:
-        row(f"decoding: {name}, formulas/s", spread(rates[name]))
+        row(f"evaluation: {name}, formulas/s", spread(rates[name]))
     best = max(rates["float32"], rates["bfloat16"], key=statistics.median)
-    speedup_row("decoding: times the faster reference", rates["ours"], best, 15)
+    for name in [*sides][:2]:
+        speedup_row(f"evaluation: {name}, times the faster reference", rates[name], best, 15)
 
 
 def peak_memory(path, folder):
@@ -135,7 +148,7 @@ def peak_memory(path, folder):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--cases", nargs="+", default=["memory", "on", "off", "decoding"])
+    parser.add_argument("--cases", nargs="+", default=["memory", "on", "off", "evaluation"])
     parser.add_argument("--checkpoint", help="by default, that of 200 steps of training")
     parser.add_argument("--rounds", type=int, default=3)
     arguments = parser.parse_args()
@@ -150,7 +163,7 @@ if __name__ == "__main__":
         for case in arguments.cases:
             if case == "memory":
                 peak_memory(path, folder)
-            elif case == "decoding":
-                decoding(path, arguments.rounds)
+            elif case == "evaluation":
+                evaluation(path, arguments.rounds)
             else:
                 training(path, WEIGHT * (case == "on"), arguments.rounds)

@@ -19,7 +19,7 @@ trainer:
   num_sanity_val_steps: 0
   callbacks:
     - class_path: lit_optim.callbacks.TrueARExactMatch
-      init_args: {task: lit_optim.models.formula_vae.decoding_task, batch_tokens: 4096}
+      init_args: {task: lit_optim.models.formula_vae.decoding_task, batch_tokens: 2048}
     - class_path: lit_optim.callbacks.ThroughputLogger
     - class_path: lit_optim.callbacks.GPUMonitor
     - class_path: lightning.pytorch.callbacks.ModelCheckpoint

@@ -19,8 +19,8 @@ data:
   init_args: {batch_size: 64, eval_batch_size: 512}
 trainer:
   precision: bf16-mixed
-  max_epochs: 12
-  check_val_every_n_epoch: 3
+  max_epochs: 16
+  check_val_every_n_epoch: 4
   gradient_clip_val: 1.0
   log_every_n_steps: 20
   num_sanity_val_steps: 0

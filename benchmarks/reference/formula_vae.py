@@ -71,11 +71,11 @@ class PlainVAE(nn.Module):
         return self.head(x).float()
 
     @torch.no_grad()
-    def decode(self, memory, temperature=0.0):
+    def decode(self, memory, temperature=0.0, steps=None):
         """Self-attention is cached, and cross-attention projects the memory at each position."""
         token = torch.full((len(memory), 1), START, device=memory.device)
         caches, written = [[] for _ in self.layers], []
-        for position in self.positions:
+        for position in self.positions[:steps]:
             x = self.embedding(token) + position
             for layer, cache in zip(self.layers, caches, strict=True):
                 own = layer.self_attn
@@ -93,15 +93,15 @@ class PlainVAE(nn.Module):
             else:
                 token = logits.argmax(-1, keepdim=True)
             written.append(token)
-            if (torch.cat(written, 1) == END).any(1).all():
+            if not steps and (torch.cat(written, 1) == END).any(1).all():
                 break
         rows = torch.cat(written, 1).tolist()
         return [row[: row.index(END) + 1] if END in row else row for row in rows]
 
-    def reconstruct(self, batch):
+    def reconstruct(self, batch, steps=None):
         with torch.no_grad():
             z = self.encoder(batch.elements, batch.amounts, batch.numbers)[0]
-            return self.decode(self.memory(z, self.encoder.rebuild(z)))
+            return self.decode(self.memory(z, self.encoder.rebuild(z)), steps=steps)
 
     def loss(self, batch, ratio=1.0, reinforce_weight=0.0, samples=None):
         """In the first epoch. `samples` stands in for the two rollouts of each formula."""

@@ -32,7 +32,8 @@ def attend(
     There may be fewer key and value heads than query heads.
     """
     groups, length = query.shape[1] // key.shape[1], key.shape[2]
-    if query.device.type != "cpu" or length > SHORT_ATTENTION_KEYS:
+    decoding = query.shape[2] == 1 and not query.requires_grad
+    if query.device.type != "cpu" or length > SHORT_ATTENTION_KEYS or decoding:
         return F.scaled_dot_product_attention(
             query, key, value, mask, is_causal=causal, enable_gqa=bool(groups > 1)
         )

@@ -1,7 +1,5 @@
 """Pre-norm transformer layers, with dropout on the residual branches only."""
 
-from collections.abc import Callable
-
 from torch import Tensor, nn
 
 from lit_optim.hardware.kernels import attend, dropout
@@ -26,13 +24,9 @@ class SelfAttention(nn.Module):
         self.qkv = nn.Linear(width, 3 * width)
         self.out = nn.Linear(width, width)
 
-    def forward(
-        self, x: Tensor, mask: Tensor | None = None, mix: Callable[..., Tensor] | None = None
-    ) -> Tensor:
-        """`mix` takes the place of masked attention, as a cache's `attend` does."""
+    def forward(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
         query, key, value = split_heads(self.qkv(self.norm(x)), 3, self.heads)
-        mixed = mix(query, key, value) if mix else attend(query, key, value, mask)
-        return self.out(merge_heads(mixed))
+        return self.out(merge_heads(attend(query, key, value, mask)))
 
 
 class CrossAttention(nn.Module):

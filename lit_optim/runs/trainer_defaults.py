@@ -11,6 +11,7 @@ from lightning.pytorch.utilities import rank_zero_info
 from lit_optim.callbacks import LastCheckpoint
 from lit_optim.hardware.device import default_device, usable_precision
 from lit_optim.runs.arguments import run_folder
+from lit_optim.training.checkpoints import StreamingIO
 
 
 def trainer_overrides(
@@ -20,6 +21,8 @@ def trainer_overrides(
     overrides = {"callbacks": _callbacks(config)}
     if config["logger"] in (None, True) and not config["barebones"]:
         overrides["logger"] = _logger(config, ckpt_path if command == "fit" else None)
+    if not config["plugins"] and config["strategy"] in ("auto", "ddp"):
+        overrides["plugins"] = [StreamingIO()]
     device = torch.device("cpu") if config["accelerator"] == "cpu" else default_device()
     asked = str(config["precision"])
     if (precision := usable_precision(asked, device)) != asked:

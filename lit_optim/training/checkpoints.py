@@ -9,6 +9,7 @@ from typing import Any
 import fsspec
 import torch
 from lightning.pytorch import LightningModule
+from lightning.pytorch.plugins.io import TorchCheckpointIO
 
 from lit_optim.errors import InputError, require
 
@@ -69,6 +70,17 @@ def replacing(path: str, writer: bool = True, suffix: str = ".partial") -> Itera
     if writer:
         filesystem, name = fsspec.url_to_fs(path)
         filesystem.mv(f"{name}{suffix}", name)
+
+
+class StreamingIO(TorchCheckpointIO):
+    """Writes straight to the file. Lightning's own first builds the whole of it in memory."""
+
+    def save_checkpoint(self, checkpoint: Any, path: Any, storage_options: Any = None) -> None:
+        require(storage_options is None, "Checkpoints take no storage_options.")
+        filesystem, _ = fsspec.url_to_fs(str(path))
+        filesystem.makedirs(os.path.dirname(path), exist_ok=True)  # noqa: PTH120
+        with replacing(str(path)) as partial, filesystem.open(partial, "wb") as file:
+            torch.save(checkpoint, file)
 
 
 def load(path: str) -> dict[str, Any]:

@@ -13,9 +13,12 @@ from lit_optim.generation.cache import KVCache
 from lit_optim.hardware.kernels import attend, dropout
 from lit_optim.models.formula_vae.encoder import Rebuilt, stack
 from lit_optim.models.formula_vae.formulas import END, MAX_TOKENS, SLOTS, VOCABULARY
-from lit_optim.nn.transformer import DecoderLayer, KeysValues
+from lit_optim.nn.transformer import DecoderLayer, KeysValues, merge_heads, split_heads
 
-causal_attention = functools.partial(attend, causal=True)
+# Tokens for each formula, in all of its samples, above which a pass is always recomputed.
+# The few batches of long formulas would otherwise set a run's peak memory.
+LONG_PASS = 50
+PACKED_MULTIPLE = 64  # each new size of a matrix product costs oneDNN a new kernel
 
 
 class Memory(nn.Module):
@@ -42,14 +45,42 @@ class Memory(nn.Module):
         return torch.cat(parts, 1).unflatten(1, (-1, self.width))
 
 
+class Packing:
+    """Between `(rows, length, channels)` and the `real` tokens alone, for linear layers."""
+
+    def __init__(self, real: Tensor | None = None) -> None:
+        self.real = real
+        if real is not None:
+            count = (int(real.sum()) // PACKED_MULTIPLE + 1) * PACKED_MULTIPLE
+            self.places = (~real).flatten().byte().argsort(stable=True)[:count]
+
+    def pack(self, x: Tensor) -> Tensor:
+        return x if self.real is None else x.flatten(0, 1).index_select(0, self.places)
+
+    def unpack(self, x: Tensor) -> Tensor:
+        if self.real is None:
+            return x
+        whole = x.new_zeros(self.real.numel(), x.shape[1]).index_copy_(0, self.places, x)
+        return whole.unflatten(0, self.real.shape)
+
+
 class Layer(DecoderLayer):
     def forward(  # type: ignore[override]
-        self, x: Tensor, memory: KeysValues, rate: float, mix: Callable[..., Tensor]
+        self,
+        x: Tensor,
+        memory: KeysValues,
+        mix: Callable[..., Tensor],
+        rate: float,
+        packing: Packing,
     ) -> Tensor:
-        """Adjacent rows of `x` may share a row of `memory`, and then read it as one long query."""
-        x = x + dropout(self.attention(x, mix=mix), rate)
-        read = self.cross_attention(x.reshape(len(memory[0]), -1, x.shape[2]), memory)
-        x = x + dropout(read.view_as(x), rate)
+        """Adjacent rows may share a row of `memory`, and then read it as one long query."""
+        own, cross = self.attention, self.cross_attention
+        mixed = mix(*split_heads(packing.unpack(own.qkv(own.norm(x))), 3, own.heads))
+        x = x + dropout(own.out(packing.pack(merge_heads(mixed))), rate)
+        query = packing.unpack(cross.query(cross.norm(x)))
+        (folded,) = split_heads(query.view(len(memory[0]), -1, query.shape[2]), 1, cross.heads)
+        read = merge_heads(attend(folded, *memory)).view_as(query)
+        x = x + dropout(cross.out(packing.pack(read)), rate)
         return x + dropout(self.feed_forward(x), rate)
 
 
@@ -74,14 +105,25 @@ class Decoder(nn.Module):
         """Each layer's keys and values, which serve every pass over these formulas."""
         return [layer.cross_attention.project(memory) for layer in self.layers]
 
-    def logits(self, tokens: Tensor, projected: list[KeysValues], rate: float = 0.0) -> Tensor:
-        """`rate` is the dropout, which does not follow train mode: samples are scored without."""
-        x = dropout(self.embedding(tokens) + self.positions[: tokens.shape[1]], rate)
-        recompute = self.checkpointing and torch.is_grad_enabled()
+    def logits(
+        self,
+        tokens: Tensor,
+        projected: list[KeysValues],
+        rate: float = 0.0,
+        real: Tensor | None = None,
+    ) -> Tensor:
+        """`rate` is the dropout, which does not follow train mode: samples are scored without.
+
+        With `real`, the other positions are skipped, and their logits mean nothing.
+        """
+        packing, causal = Packing(real), functools.partial(attend, causal=True)
+        x = dropout(packing.pack(self.embedding(tokens) + self.positions[: tokens.shape[1]]), rate)
+        long = x.shape[:-1].numel() > LONG_PASS * len(projected[0][0])
+        recompute = (self.checkpointing or long) and torch.is_grad_enabled()
         for layer, memory in zip(self.layers, projected, strict=True):
             run = functools.partial(checkpoint, layer, use_reentrant=False) if recompute else layer
-            x = run(x, memory, rate, causal_attention)
-        return self.head(dropout(self.hidden(x), rate))
+            x = run(x, memory, causal, rate, packing)
+        return packing.unpack(self.head(dropout(self.hidden(x), rate)))
 
     def forward(self, tokens: Tensor, memory: Tensor) -> Tensor:
         return self.logits(tokens, self.project(memory))
@@ -90,5 +132,6 @@ class Decoder(nn.Module):
         x = self.embedding(tokens) + self.positions[cache.positions]
         for number, layer in enumerate(self.layers):
             project = functools.partial(layer.cross_attention.project, cache.context["memory"])
-            x = layer(x, cache.once(number, project), 0.0, functools.partial(cache.attend, number))
+            mix = functools.partial(cache.attend, number)
+            x = layer(x, cache.once(number, project), mix, 0.0, Packing())
         return self.head(self.hidden(x[:, -1]))

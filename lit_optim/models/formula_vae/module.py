@@ -14,6 +14,7 @@ from lit_optim.callbacks.decoding_task import DecodingTask
 from lit_optim.callbacks.prediction_writer import PredictionWriter
 from lit_optim.errors import import_extra, require, require_positive
 from lit_optim.generation.api import generate
+from lit_optim.hardware.memory import release
 from lit_optim.metrics.exact_match import SequenceExactMatch
 from lit_optim.models.formula_vae import formulas, losses, reinforce, reports
 from lit_optim.models.formula_vae.batches import Batch, Featurizer
@@ -139,7 +140,10 @@ class FormulaVAE(LightningModule):
                 predicted = _inputs(self.decoder.logits(inputs, projected).argmax(-1))
             kept = torch.rand(inputs.shape, device=inputs.device) < self.teacher_forcing
             inputs = inputs.where(kept, predicted)
-        logits = self.decoder.logits(inputs, projected, self.hparams["dropout"] * self.training)
+        if self.training:
+            logits = self.decoder.logits(inputs, projected, self.hparams["dropout"])
+        else:  # these batches are not grouped by length
+            logits = self.decoder.logits(inputs, projected, real=batch.labels >= 0)
         terms = losses.number_losses(rebuilt, mean, log_variance, batch)
         terms["tokens"] = losses.token_losses(logits, batch)
         real = batch.line >= 0
@@ -148,7 +152,7 @@ class FormulaVAE(LightningModule):
 
         if self.training and self.reinforcing:
             samples = self.sample(memory)
-            rescored = self.decoder.logits(_inputs(samples), projected)
+            rescored = self.decoder.logits(_inputs(samples), projected, real=samples >= 0)
             terms |= reinforce.policy_terms(rescored, samples, batch.labels)
             terms["loss"] = terms["loss"] + self.hparams["reinforce_weight"] * terms["reinforce"]
         return terms, logits
@@ -165,6 +169,10 @@ class FormulaVAE(LightningModule):
 
     def on_train_start(self) -> None:
         self._epoch_counts = self._epoch_counts.to(self.device)
+
+    def on_train_batch_start(self, batch: Batch, batch_idx: int) -> None:
+        if batch_idx % self.trainer.accumulate_grad_batches == 0:
+            self.zero_grad()  # Lightning would hold the old gradients through the forward pass
 
     def training_step(self, batch: Batch) -> Tensor:
         terms, logits = self.passes(batch)
@@ -194,6 +202,7 @@ class FormulaVAE(LightningModule):
             self._show(batch)
 
     def on_validation_epoch_start(self) -> None:
+        release(self.device)  # decoding needs larger blocks than training has left
         self._loss_sums = torch.zeros(2, device=self.device)
 
     def on_validation_epoch_end(self) -> None:

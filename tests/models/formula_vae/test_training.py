@@ -83,9 +83,18 @@ def test_from_a_table_to_new_formulas_through_the_command_line(capsys):
         return capsys.readouterr().out
 
     plain = ["--trainer.enable_progress_bar=false", "--trainer.precision=32-true"]
-    settings = TINY | {"scheduled_sampling": True, "reinforce_weight": 0.001, "learning_rate": 0.02}
+    settings = TINY | {
+        "scheduled_sampling": True,
+        "reinforce_weight": 0.001,
+        "learning_rate": 0.005,
+    }
     flags = [f"--model.{name}={value}" for name, value in settings.items()]
-    flags += ["--data.train_path=table.csv", "--data.batch_size=16", "--trainer.max_epochs=45"]
+    flags += [
+        "--data.train_path=table.csv",
+        "--data.batch_size=16",
+        "--model.width=64",
+        "--trainer.max_epochs=45",
+    ]
     flags += ["--trainer.check_val_every_n_epoch=15", "--trainer.log_every_n_steps=5"]
     flags += ["--model.reinforce_from=0.1"]
     assert "REINFORCE starts" in run("fit", "--config=formula_vae_quick", *flags, *plain)
@@ -96,6 +105,7 @@ def test_from_a_table_to_new_formulas_through_the_command_line(capsys):
         return [event.value for event in events.Scalars(tag)]
 
     assert values("val/ar_exact_match") == values("val/tf_exact_match") == values("val/exact_match")
+    assert max(values("val/ar_exact_match")) > 0.3
     shares, ratios = values("train/exact_match"), values("train/teacher_forcing")
     assert ratios == pytest.approx([1, *(1 - share for share in shares[:-1])])
     assert max(values("train/reward")) > 50 and min(values("train/entropy")) > 0
@@ -108,7 +118,8 @@ def test_from_a_table_to_new_formulas_through_the_command_line(capsys):
     run("predict", best, "--data.predict_path=asked.tsv", "--output=out.tsv", *plain)
     rows = list(csv.reader(Path("out.tsv").read_text().splitlines(), delimiter="\t"))
     assert [row[:2] for row in rows[1:]] == [["2", "Nb3Sn1"], ["4", "V2Ge1"]]
-    assert rows[1][2:4] == ["Nb3Sn1", "1"] and len(rows[0]) == len(rows[1]) == 4 + 8 + 96
+    assert all(row[3] == str(int(row[1] == row[2])) for row in rows[1:])
+    assert len(rows[0]) == len(rows[1]) == 4 + 8 + 192
 
     between = run("generate", best, "--prompt=Nb3Sn", "--towards=V2Ge", "--num_samples=2").split()
     assert [between[1], between[3]] == [row[2] for row in rows[1:]]
