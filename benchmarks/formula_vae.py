@@ -119,8 +119,8 @@ def evaluation(path, rounds):
     sides = {
         "decoding": functools.partial(run, decoded, FORMULAS, size, True),
         "one parallel pass": functools.partial(run, model.passes, FORMULAS, size, True),
-        "float32": functools.partial(run, reference, 3 * BATCH, BATCH, False),
-        "bfloat16": functools.partial(run, reference, 3 * BATCH, BATCH, True),
+        f"float32, batch {BATCH}": functools.partial(run, reference, 2 * BATCH, BATCH, False),
+        f"bfloat16, batch {size}": functools.partial(run, reference, size, size, True),
     }
     rates = {
         name: [sides[name].args[1] / each for each in seconds]
@@ -128,9 +128,11 @@ def evaluation(path, rounds):
     }
     for name in sides:
         row(f"evaluation: {name}, formulas/s", spread(rates[name]))
-    best = max(rates["float32"], rates["bfloat16"], key=statistics.median)
-    for name in [*sides][:2]:
-        speedup_row(f"evaluation: {name}, times the faster reference", rates[name], best, 15)
+    decoding, parallel, *references = rates.values()
+    both = [1 / (1 / a + 1 / b) for a, b in zip(decoding, parallel, strict=True)]
+    best = max(references, key=statistics.median)
+    for name, ours in {"decoding": decoding, "one pass": parallel, "both": both}.items():
+        speedup_row(f"evaluation: {name}, times the faster reference", ours, best, 15)
 
 
 def peak_memory(path, folder):

@@ -53,6 +53,8 @@ class PlainVAE(nn.Module):
         for ours in source.layers:
             sizes = settings.width, settings.heads, 4 * settings.width, settings.dropout
             layer = nn.TransformerDecoderLayer(*sizes, "gelu", batch_first=True, norm_first=True)
+            # As in ours, only the residual branches have dropout.
+            layer.self_attn.dropout = layer.multihead_attn.dropout = layer.dropout.p = 0.0
             own, cross = ours.attention, ours.cross_attention
             layer.norm1, layer.norm2 = own.norm, cross.norm
             layer.norm3, layer.linear1, _, layer.linear2 = ours.feed_forward

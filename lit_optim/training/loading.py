@@ -103,6 +103,7 @@ class TrainLoader[BatchT]:
         epoch_batches: Batches per rank in an epoch. A run that is bounded by `max_steps` alone is
             one long epoch, so that workers start once and the progress bar covers the run.
         workers: Loader processes.
+        keep_epochs: Never make one long epoch, as the model's schedules go by epochs.
     """
 
     def __init__(
@@ -111,14 +112,17 @@ class TrainLoader[BatchT]:
         make_batch: Callable[[int, int], BatchT],
         epoch_batches: int,
         workers: int = 0,
+        keep_epochs: bool = False,
     ) -> None:
         self.trainer = trainer
         self.make_batch = make_batch
         self.epoch_batches = epoch_batches
         self.workers = workers
+        self.keep_epochs = keep_epochs
 
     def __len__(self) -> int:
-        if self.trainer.max_steps > 0 and self.trainer.max_epochs in (None, -1):
+        by_steps = self.trainer.max_steps > 0 and self.trainer.max_epochs in (None, -1)
+        if by_steps and not self.keep_epochs:
             return self.trainer.max_steps * self.trainer.accumulate_grad_batches
         return self.epoch_batches
 

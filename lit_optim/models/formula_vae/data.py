@@ -86,7 +86,7 @@ class FormulaData(LightningDataModule):
         lengths = (whole.labels >= 0).sum(1)
         make_batch = functools.partial(_training_batch, whole, lengths, self.batch_size, self.seed)
         epoch = math.ceil(len(lengths) / (self.batch_size * self._owner.world_size))
-        return TrainLoader(self._owner, make_batch, epoch)
+        return TrainLoader(self._owner, make_batch, epoch, keep_epochs=True)
 
     def val_dataloader(self) -> EvalLoader[Batch]:
         return self._eval_loader("val")
@@ -105,6 +105,9 @@ class FormulaData(LightningDataModule):
     def _held_out(self, split: str) -> list[Sample]:
         own = bool(self.paths[split])
         first = {x.formula.composition(): x for x in self._source(split if own else "train")[::-1]}
+        for other in (name for name in HELD_OUT if self.paths[name] and not own):
+            for sample in self._source(other):
+                first.pop(sample.formula.composition(), None)
         # In the digests' order, any leading part is a fair sample.
         return [
             first[key] for key in sorted(first) if own or key % BUCKETS == HELD_OUT.index(split)
@@ -134,7 +137,10 @@ class FormulaData(LightningDataModule):
     def _whole(self, split: str) -> Batch:
         if split not in self._batches:
             model: Any = self._owner.lightning_module
-            self._batches[split] = model.featurizer(self.samples(split))
+            self._batches[split] = model.featurizer(samples := self.samples(split))
+            trained = set(model.compositions.tolist() if split in HELD_OUT else [])
+            if seen := sum(x.formula.composition() in trained for x in samples):
+                say(self._owner, f"The model was trained on {seen:,} of these compositions.")
         return self._batches[split]
 
     def _eval_loader(self, split: str) -> EvalLoader[Batch]:

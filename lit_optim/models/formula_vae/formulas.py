@@ -26,6 +26,8 @@ MAX_TOKENS, SLOTS, MAX_CHARACTERS = 60, 12, 1000
 PLAIN = str.maketrans("₀₁₂₃₄₅₆₇₈₉₊₋₍₎ₓ\u2212\u2013[]{}", "0123456789+-()x--()()")
 OFFSET = re.compile(r"(?<=\d)\s*(\+/?-|[-+±])\s*([dxyzδ]|delta)\s*$", re.IGNORECASE)
 VARIABLE = re.compile(r"(?<![A-Z])[xyz]|δ|O\s*[XYZ](?![a-z\d.\s]*[a-z\d])|(?!Dy)[A-Z][xyz]|Od")
+# These would read as other compositions: Bi2212 as bismuth, CuSO4.5H2O with 4.5 oxygens.
+SHORTHAND = re.compile(r"[A-Z][a-z]?-? ?\d{3,4}|YBCO|BSCCO|.*\d\.\d+H2O")
 PIECE = re.compile(
     r"""\s*(?:
         (?P<symbol>[A-Z][a-z]?)
@@ -72,6 +74,8 @@ def parse(text: str) -> Formula:
     text, offsets = OFFSET.subn("", " ".join(text.translate(PLAIN).split()))
     if VARIABLE.search(text):
         raise Unusable("a variable amount")
+    if SHORTHAND.fullmatch(text):
+        raise Unusable("a short name, or a hydrate without brackets")
     written = _terms(text)
     amounts: dict[str, Fraction] = {}
     for symbol, amount in written:

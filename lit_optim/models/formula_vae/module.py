@@ -171,6 +171,8 @@ class FormulaVAE(LightningModule):
         self._epoch_counts = self._epoch_counts.to(self.device)
 
     def on_train_batch_start(self, batch: Batch, batch_idx: int) -> None:
+        if batch_idx == 0 and self._epoch_counts[1]:  # resumed from an epoch's last step
+            self._close_epoch()
         if batch_idx % self.trainer.accumulate_grad_batches == 0:
             self.zero_grad()  # Lightning would hold the old gradients through the forward pass
 
@@ -183,9 +185,11 @@ class FormulaVAE(LightningModule):
         return terms["loss"]
 
     def on_train_batch_end(self, *_: Any) -> None:
-        """An epoch's last batch sets the next ratio, ahead of any checkpoint of that epoch."""
-        if not self.trainer.is_last_batch:
-            return
+        if self.trainer.is_last_batch:
+            self._close_epoch()
+
+    def _close_epoch(self) -> None:
+        """Set the next epoch's teacher-forcing ratio."""
         exact, seen = self.trainer.strategy.reduce(self._epoch_counts, reduce_op="sum").tolist()
         self._epoch_counts = torch.zeros_like(self._epoch_counts)
         share, ratio = exact / max(1, seen), self.teacher_forcing

@@ -13,10 +13,11 @@ from lit_optim.training.records import table_records
 
 # The first of these that a table has. NIMS calls its formulas `element`.
 FORMULA_COLUMNS = ("formula", "chemical formula", "composition", "material", "compound", "element")
+# A bare `Tc` comes last, since a table with a column for each element has one for technetium.
 TC_COLUMNS = tuple(
     name + unit
-    for name in ("tc", "t_c", "critical temperature", "critical_temperature", "critical_temp")
-    for unit in ("", " (k)", "(k)", " [k]", "[k]", "/k", " / k", "_k")
+    for name in ("critical temperature", "critical_temperature", "critical_temp", "t_c", "tc")
+    for unit in (" (k)", "(k)", " [k]", "[k]", "/k", " / k", ", k", "_k", "")
 )
 # NIMS has a line of descriptions, with "chemical formula", above its column names.
 HEADER_WORDS = ("formula", "element", "composition", "material", "compound", *TC_COLUMNS)
@@ -28,13 +29,16 @@ class Table(NamedTuple):
     """`notes` has the line, the text and the reason for each row that was left out or changed."""
 
     path: Path
+    columns: list[Any]
     samples: list[Sample]
     notes: list[tuple[int, str, str]]
 
     def summary(self) -> str:
         counts = collections.Counter(reason for *_, reason in self.notes)
         lines = (f"{count:>8,} {reason}" for reason, count in counts.most_common())
-        return "\n".join([f"{self.path}: {len(self.samples):,} usable rows.", *lines])
+        formula, tc = self.columns or ("formula", None)
+        source = f"the columns {formula!r} and {tc!r}" if tc else f"{formula!r}, with no Tc"
+        return "\n".join([f"{self.path}: {len(self.samples):,} usable rows in {source}.", *lines])
 
     def listing(self) -> str:
         return "".join(
@@ -44,13 +48,13 @@ class Table(NamedTuple):
 
 
 def read(path: str, needs_tc: bool) -> Table:
-    table = Table(Path(path).expanduser(), [], [])
+    table = Table(Path(path).expanduser(), [], [], [])
     require(table.path.is_file(), f"There is no file {table.path}.")
-    columns = None
     for count, (place, fields) in enumerate(table_records(table.path, HEADER_WORDS)):
         require(count < MAX_ROWS, f"{table.path} has over {MAX_ROWS:,} rows.")
-        columns = columns or _columns(table.path, fields, needs_tc)
-        text, tc = (fields.get(name) or "" for name in columns)
+        if not count:
+            table.columns.extend(_columns(table.path, fields, needs_tc))
+        text, tc = (fields.get(name) or "" for name in table.columns)
         line = int(place.rpartition(":")[2])
         try:
             formula = parse(text)

@@ -25,6 +25,7 @@ def lines(rows):
     "text",
     [
         "formula,tc\nMgB2,39.5\nNb3Sn,18\n",
+        "Mo,Tc,critical_temp,material\n0,0,39.5,MgB2\n0,0,18,Nb3Sn\n",
         "\ufeffMy samples, 2024;\r\n;\r\nFORMULA;Tc (K)\r\nMgB₂;39,5\r\n;\r\nNb3Sn;18 K\r\n",
         'Tc\tnote\t Chemical Formula \n39.5\t"a\tb"\tMg B2\n\n1.8e1\t\tNb3Sn',
     ],
@@ -83,8 +84,8 @@ def test_the_split_goes_by_composition_alone():
 
 
 def test_a_validation_file_is_not_trained_on():
-    train, val, _ = compositions(ROWS, val_path=written(lines(ROWS[:30]), "val.csv"))
-    assert len(val) == 30 and not set(val) & set(train)
+    train, val, test = compositions(ROWS, val_path=written(lines(ROWS[:30]), "val.csv"))
+    assert len(val) == 30 and not set(val) & {*train, *test}
 
 
 def test_grouped_batches_cover_the_rows_with_little_padding():

@@ -58,6 +58,7 @@ def test_a_change_is_never_silent(text, spelled, change):
         ("variable", ["Cu3Oz", "Cu3OY", "Cu3OX", "Cu3Oy", "La2-xSrxCuO4", "Cu2Oz+0.8", "CuOd"]),
         ("unknown element", ["Ta1S2M0.5", "D0.967Pd1"]),
         ("malformed", ["O11.", "Ba-1", "O1 2", "(Ba,La)2O", "(Ba", "Ba)", "2H", "Fe³", "O1/0"]),
+        ("short name", ["Bi2212", "Y-123", "YBCO", "CuSO4.5H2O"]),
         ("no formula", ["", "Ba0", "()"]),
         ("12 elements", ["".join(SYMBOLS[:13])]),
         ("60 tokens", ["".join(f"{symbol}0.123" for symbol in SYMBOLS[:6])]),

@@ -33,7 +33,7 @@ def test_a_resumed_run_ends_as_an_unbroken_one():
         return weights(model), model.best_exact_match
 
     whole = fit(ModelCheckpoint(filename="{step}", every_n_train_steps=1, save_top_k=-1))
-    for step in (1, 3):
+    for step in (1, 2, 3):
         assert_identical(fit(ckpt_path=f"checkpoints/step={step}.ckpt"), whole)
 
 
@@ -51,6 +51,12 @@ def test_statistics_come_from_the_training_rows_and_gradients_are_clipped_apart(
     assert model.featurizer.mean[0] == pytest.approx(
         torch.tensor([x.tc for x in data.samples("train")]).mean()
     )
+
+
+def test_a_run_that_is_bounded_by_steps_still_has_epochs():
+    trainer = make_trainer(max_epochs=-1, max_steps=5)
+    trainer.fit(FormulaVAE(**TINY), FormulaData(32, "table.csv"))
+    assert trainer.current_epoch >= 2
 
 
 def scores(epochs):
@@ -114,7 +120,8 @@ def test_from_a_table_to_new_formulas_through_the_command_line(capsys):
 
     best = f"--ckpt_path={RUN}/checkpoints/best.ckpt"
     assert "test/ar_errors_1" in run("test", best, *plain)
-    Path("asked.tsv").write_text("formula\ttc\nNb3Sn\t4\nOz\t\nV₂Ge\t\n", "utf-8")
+    assert "was trained on" in run("test", best, "--data.test_path=table.csv", *plain)
+    Path("asked.tsv").write_text("formula\ttc\nNb3Sn\t\nOz\t4\nV₂Ge\t\n", "utf-8")
     run("predict", best, "--data.predict_path=asked.tsv", "--output=out.tsv", *plain)
     rows = list(csv.reader(Path("out.tsv").read_text().splitlines(), delimiter="\t"))
     assert [row[:2] for row in rows[1:]] == [["2", "Nb3Sn1"], ["4", "V2Ge1"]]
