@@ -42,7 +42,8 @@ class EMA(WeightAveraging, Callback):
         self.updates = self._latest_update_step = 0
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._average(pl_module)
+        # A checkpoint is restored before the model moves to its device.
+        self._average(pl_module).to(pl_module.device)
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
         self._restore_live(pl_module)

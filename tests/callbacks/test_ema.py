@@ -64,3 +64,10 @@ def test_a_crash_in_validation_saves_the_two_sets_the_right_way_round():
     torch.testing.assert_close(checkpoint["state_dict"], averaged(steps, 0.9))
     assert_identical(checkpoint["current_model_state"], steps[-1])
     assert_identical(weights(model), steps[-1])
+
+
+def test_a_restored_average_follows_the_model_to_its_device():
+    ema, model, trainer = EMA(), Regressor(), make_trainer()
+    ema.on_fit_start(trainer, model)
+    ema.on_fit_start(trainer, model.to("meta"))
+    assert all(weight.is_meta for weight in ema._average(model).parameters())
