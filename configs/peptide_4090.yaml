@@ -25,11 +25,11 @@ trainer:
   check_val_every_n_epoch: null
   num_sanity_val_steps: 0
   callbacks:
-    # `refine` runs 8 times a step and the core 40, so either covers nearly all of the work.
-    # On a GPU, the network's thousands of small kernels are replayed as one CUDA graph each way.
+    # The core runs 40 times a step, so compiling it alone covers nearly all of the work.
+    # On a GPU its many small kernels are replayed as CUDA graphs.
     - class_path: lit_optim.callbacks.Compile
       init_args:
-        {modules: [network.refine], replay: network, devices: [cuda], dynamic: false, start_step: 3}
+        {modules: [network.core], devices: [cuda], dynamic: false, start_step: 3, mode: reduce-overhead}
     - class_path: lit_optim.callbacks.Compile
       init_args: {modules: [network.core], devices: [cpu], dynamic: false, start_step: 3}
     - class_path: lit_optim.callbacks.ThroughputLogger

@@ -1,4 +1,4 @@
-"""Running a model for one more token: as it is, compiled, or replayed as a CUDA graph."""
+"""Running a model for one more token: as it is, or compiled and on a GPU replayed."""
 
 import functools
 from collections.abc import Callable
@@ -34,13 +34,13 @@ class Stepper:
         )
         self.compiles = compile
         self.replays = (
-            use_cache
+            compile
             and driver.replayable
             and graphs.can_record(device)
             and steps > STEPS_TO_REPAY_RECORDING
         )
         self.read_every = 1 if is_cpu(device) else STEPS_BETWEEN_READS
-        self.cache = KVCache(prompts, steps, driver.limit, self.compiles or self.replays)
+        self.cache = KVCache(prompts, steps, driver.limit, compile)
         self._next_logits = driver.next_logits if use_cache else Uncached(driver, prompts)
         self._shape: tuple[int, int | None] | None = None
         self._graph: torch.cuda.CUDAGraph | None = None

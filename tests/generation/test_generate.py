@@ -246,5 +246,5 @@ def test_a_gpu_replays_its_steps_and_seldom_waits(kind, compile):
     with torch.profiler.profile() as profile:
         run(compile=compile)
     calls = {event.key: event.count for event in profile.key_averages()}
-    assert calls["cudaGraphLaunch"] >= steps - 3
+    assert (calls.get("cudaGraphLaunch", 0) >= steps - 3) == compile
     assert calls["cudaStreamSynchronize"] < steps / 8 + 25
