@@ -29,12 +29,23 @@ bench: $(READY)
 	$(BIN)/python -m benchmarks.tuner
 	$(BIN)/python -m benchmarks.tuned_quality
 	$(BIN)/python -m benchmarks.callback_overhead
+	$(BIN)/python -m benchmarks.decoding --compile
+	$(BIN)/python -m benchmarks.exact_match
+	$(BIN)/python -m benchmarks.gpt_training
+	$(BIN)/python -m benchmarks.gpt_finetuning
+	$(BIN)/python -m benchmarks.gpt_decoding --compile
+	$(BIN)/python -m benchmarks.gpt_quality
+	$(BIN)/python -m benchmarks.formula_vae
+	$(BIN)/python -m benchmarks.formula_quality
 
 gpu-report: $(READY)
 	$(BIN)/python -c "import torch; torch.cuda.init()"
 	$(BIN)/pytest -q -m gpu
 	$(BIN)/python -m benchmarks.peptide_training
 	$(BIN)/python -m benchmarks.callback_overhead
+	$(BIN)/python -m benchmarks.gpt_training --cases 12
+	$(BIN)/python -m benchmarks.gpt_decoding --dtype bfloat16 --compile
+	$(BIN)/python -m benchmarks.formula_vae --cases on
 
 $(READY): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
