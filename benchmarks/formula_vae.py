@@ -23,6 +23,7 @@ from benchmarks.turns import Turn, take_turns
 from lit_optim.cli import main
 from lit_optim.generation.api import driver_for, prepare, ready_to_decode
 from lit_optim.generation.loop import decode
+from lit_optim.hardware.memory import keep_freed_memory
 from lit_optim.models.formula_vae import FormulaData, decoding_task
 from lit_optim.models.formula_vae.batches import select
 from lit_optim.models.formula_vae.command import load
@@ -100,9 +101,12 @@ def evaluation(path, rounds):
     model, whole = restored(path)
     plain, rows = PlainVAE(model).eval(), torch.randperm(len(whole.line))[:FORMULAS]
 
-    def run(evaluate, count, size, bfloat16):
+    grouped = rows[(whole.labels[rows] >= 0).sum(1).argsort()]  # as the callback and `test` do
+    keep_freed_memory()
+
+    def run(evaluate, rows, size, bfloat16):
         with torch.no_grad(), torch.autocast(DEVICE.type, torch.bfloat16, enabled=bfloat16):
-            for part in rows[:count].split(size):
+            for part in rows.split(size):
                 evaluate(copied(select(whole, part), DEVICE))
 
     def decoded(batch):
@@ -117,13 +121,15 @@ def evaluation(path, rounds):
 
     size = FormulaData().hparams.eval_batch_size
     sides = {
-        "decoding": functools.partial(run, decoded, FORMULAS, size, True),
-        "one parallel pass": functools.partial(run, model.passes, FORMULAS, size, True),
-        f"float32, batch {BATCH}": functools.partial(run, reference, 2 * BATCH, BATCH, False),
-        f"bfloat16, batch {size}": functools.partial(run, reference, size, size, True),
+        "decoding": functools.partial(run, decoded, grouped, size, True),
+        "one parallel pass": functools.partial(run, model.passes, rows, size, True),
+        f"float32, batch {BATCH}": functools.partial(
+            run, reference, rows[: 2 * BATCH], BATCH, False
+        ),
+        f"bfloat16, batch {size}": functools.partial(run, reference, rows[:size], size, True),
     }
     rates = {
-        name: [sides[name].args[1] / each for each in seconds]
+        name: [len(sides[name].args[1]) / each for each in seconds]
         for name, seconds in race(sides, rounds)[0].items()
     }
     for name in sides:

@@ -1,5 +1,6 @@
 """What a device can do, and how fast."""
 
+import contextlib
 import functools
 import time
 from typing import Any
@@ -87,6 +88,13 @@ def autocast_dtype(device: torch.device, otherwise: torch.dtype) -> torch.dtype:
     kind = device.type
     casting = torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
     return torch.get_autocast_dtype(kind) if casting else otherwise
+
+
+def sharing_casts(device: torch.device) -> contextlib.AbstractContextManager[Any]:
+    """Under autocast, passes with gradients share one cast of each weight. Lightning's do not."""
+    if not torch.is_grad_enabled() or autocast_dtype(device, torch.float32) == torch.float32:
+        return contextlib.nullcontext()
+    return torch.autocast(device.type, cache_enabled=True)
 
 
 @functools.cache

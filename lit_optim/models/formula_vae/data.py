@@ -137,7 +137,10 @@ class FormulaData(LightningDataModule):
     def _whole(self, split: str) -> Batch:
         if split not in self._batches:
             model: Any = self._owner.lightning_module
-            self._batches[split] = model.featurizer(samples := self.samples(split))
+            samples = self.samples(split)
+            if split == "test":  # rows that are decoded together should end together
+                samples.sort(key=lambda x: len(x.formula.tokens()))
+            self._batches[split] = model.featurizer(samples)
             trained = set(model.compositions.tolist() if split in HELD_OUT else [])
             if seen := sum(x.formula.composition() in trained for x in samples):
                 say(self._owner, f"The model was trained on {seen:,} of these compositions.")

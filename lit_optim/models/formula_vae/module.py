@@ -14,6 +14,7 @@ from lit_optim.callbacks.decoding_task import DecodingTask
 from lit_optim.callbacks.prediction_writer import PredictionWriter
 from lit_optim.errors import import_extra, require, require_positive
 from lit_optim.generation.api import generate
+from lit_optim.hardware.device import sharing_casts
 from lit_optim.hardware.memory import release
 from lit_optim.metrics.exact_match import SequenceExactMatch
 from lit_optim.models.formula_vae import formulas, losses, reinforce, reports
@@ -21,6 +22,7 @@ from lit_optim.models.formula_vae.batches import Batch, Featurizer
 from lit_optim.models.formula_vae.decoder import Decoder, Memory
 from lit_optim.models.formula_vae.encoder import Encoder
 from lit_optim.models.formula_vae.formulas import END, SLOTS, START
+from lit_optim.nn.transformer import KeysValues
 from lit_optim.training import checkpoints
 from lit_optim.training.batches import IGNORED_LABEL
 from lit_optim.training.optimizers import adamw_and_muon, cosine_schedule
@@ -134,28 +136,34 @@ class FormulaVAE(LightningModule):
         memory = self.memory(z, rebuilt)
         projected = self.decoder.project(memory)
 
-        inputs = _inputs(batch.labels)
-        if self.training and self.hparams["scheduled_sampling"] and self.teacher_forcing < 1:
-            with torch.no_grad():
-                predicted = _inputs(self.decoder.logits(inputs, projected).argmax(-1))
-            kept = torch.rand(inputs.shape, device=inputs.device) < self.teacher_forcing
-            inputs = inputs.where(kept, predicted)
-        if self.training:
-            logits = self.decoder.logits(inputs, projected, self.hparams["dropout"])
-        else:  # these batches are not grouped by length
-            logits = self.decoder.logits(inputs, projected, real=batch.labels >= 0)
+        inputs = self._mixed(_inputs(batch.labels), projected)
+        samples = self.sample(memory) if self.training and self.reinforcing else None
+        with sharing_casts(z.device):
+            if self.training:
+                logits = self.decoder.logits(inputs, projected, self.hparams["dropout"])
+            else:  # these batches are not grouped by length
+                logits = self.decoder.logits(inputs, projected, real=batch.labels >= 0)
+            if samples is not None:
+                rescored = self.decoder.logits(_inputs(samples), projected, real=samples >= 0)
+
         terms = losses.number_losses(rebuilt, mean, log_variance, batch)
         terms["tokens"] = losses.token_losses(logits, batch)
         real = batch.line >= 0
         terms = {name: (x * real).sum() / real.sum().clamp(min=1) for name, x in terms.items()}
         terms["loss"] = losses.weighted(terms, self.current_epoch)
-
-        if self.training and self.reinforcing:
-            samples = self.sample(memory)
-            rescored = self.decoder.logits(_inputs(samples), projected, real=samples >= 0)
+        if samples is not None:
             terms |= reinforce.policy_terms(rescored, samples, batch.labels)
             terms["loss"] = terms["loss"] + self.hparams["reinforce_weight"] * terms["reinforce"]
         return terms, logits
+
+    @torch.no_grad()
+    def _mixed(self, inputs: Tensor, projected: list[KeysValues]) -> Tensor:
+        """Scheduled sampling's first pass."""
+        if not (self.training and self.hparams["scheduled_sampling"] and self.teacher_forcing < 1):
+            return inputs
+        predicted = _inputs(self.decoder.logits(inputs, projected).argmax(-1))
+        kept = torch.rand(inputs.shape, device=inputs.device) < self.teacher_forcing
+        return inputs.where(kept, predicted)
 
     def sample(self, memory: Tensor) -> Tensor:
         seed = int(torch.randint(2**62, (), device="cpu"))  # so that seeding covers the samples

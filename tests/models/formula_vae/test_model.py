@@ -99,11 +99,13 @@ def test_reinforce_favours_the_better_sample_and_survives_certainty():
     assert terms["reward"] == 75 and terms["entropy"] == pytest.approx(torch.tensor(100).log())
 
 
-def test_reinforce_alone_reaches_the_weights_and_leaves_dropout_on():
-    model, batch = prepared(dropout=0.1)
+@pytest.mark.parametrize("checkpointing", [False, True])
+def test_reinforce_alone_reaches_the_weights_and_leaves_dropout_on(checkpointing):
+    model, batch = prepared(dropout=0.1, checkpointing=checkpointing)
     model.teacher_forcing = 0.5
-    with torch.autocast("cpu", torch.bfloat16):
-        model.passes(batch)[0]["reinforce"].backward()
+    with torch.autocast("cpu", torch.bfloat16, cache_enabled=False):  # as Lightning has it
+        terms, _ = model.passes(batch)
+    terms["reinforce"].backward()
     for part in (model.encoder.fusion, model.memory, model.decoder):
         assert all(x.grad.abs().sum() > 0 for x in part.parameters())
     assert all(part.training for part in model.modules())
