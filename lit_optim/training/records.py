@@ -99,7 +99,7 @@ def _table(file: Path, columns: Collection[str]) -> Iterator[Record]:
     else:
         raise InputError(f"{file} has no header with a column named {' or '.join(columns)}.")
     csv.field_size_limit(MAX_LINE)
-    rows = csv.reader(lines, delimiter=mark, strict=True)
+    rows = csv.reader(lines, delimiter=mark, strict=True, skipinitialspace=f"{mark} " in line)
     try:
         for row in (row for row in rows if any(cell.strip() for cell in row)):
             place = f"{file}:{skipped + rows.line_num}"

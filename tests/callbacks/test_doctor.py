@@ -41,7 +41,8 @@ class Model(Regressor):
 
 def data(wait=0.0, count=16):
     for batch in list(loader(8 * count)):
-        time.sleep(wait)
+        if wait:  # even sleep(0) gives the core away, which would count as a wait for data
+            time.sleep(wait)
         yield batch
 
 

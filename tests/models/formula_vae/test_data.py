@@ -25,6 +25,7 @@ def lines(rows):
     "text",
     [
         "formula,tc\nMgB2,39.5\nNb3Sn,18\n",
+        'formula, note, tc\nMgB2, "a, b", 39.5\nNb3Sn, , 18\n',
         "Mo,Tc,critical_temp,material\n0,0,39.5,MgB2\n0,0,18,Nb3Sn\n",
         "\ufeffMy samples, 2024;\r\n;\r\nFORMULA;Tc (K)\r\nMgB₂;39,5\r\n;\r\nNb3Sn;18 K\r\n",
         'Tc\tnote\t Chemical Formula \n39.5\t"a\tb"\tMg B2\n\n1.8e1\t\tNb3Sn',
