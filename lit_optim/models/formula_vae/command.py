@@ -12,7 +12,7 @@ from lit_optim.models.formula_vae.formulas import END, Formula, Unusable, decode
 from lit_optim.models.formula_vae.module import NETWORK_SETTINGS, FormulaVAE
 from lit_optim.training.batches import copied
 
-NEAR_SPREAD, ROWS_AT_ONCE = 0.8, 256
+NEAR_SPREAD, ROWS_AT_ONCE = 1.1, 256
 
 
 @torch.no_grad()
