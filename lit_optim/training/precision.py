@@ -1,7 +1,18 @@
-"""Float16's loss scaler."""
+"""The Trainer's precision: what a model can use, and float16's loss scaler."""
 
 import torch
 from lightning.pytorch import Trainer
+
+from lit_optim.errors import require
+
+
+def require_float32_inputs(trainer: Trainer, what: str) -> None:
+    """Refuse a precision that would cast the batch."""
+    require(
+        trainer.precision in ("32-true", "bf16-mixed", "16-mixed"),
+        f"{what} need float32, so precision {trainer.precision} cannot be used. "
+        "Choose 32-true, bf16-mixed or 16-mixed.",
+    )
 
 
 def loss_scaler(trainer: Trainer) -> torch.amp.GradScaler | None:

@@ -141,9 +141,10 @@ class FormulaData(LightningDataModule):
             if split == "test":  # rows that are decoded together should end together
                 samples.sort(key=lambda x: len(x.formula.tokens()))
             self._batches[split] = model.featurizer(samples)
-            trained = set(model.compositions.tolist() if split in HELD_OUT else [])
-            if seen := sum(x.formula.composition() in trained for x in samples):
-                say(self._owner, f"The model was trained on {seen:,} of these compositions.")
+            if split in HELD_OUT:
+                trained = set(model.compositions.tolist())
+                if seen := sum(x.formula.composition() in trained for x in samples):
+                    say(self._owner, f"The model was trained on {seen:,} of these compositions.")
         return self._batches[split]
 
     def _eval_loader(self, split: str) -> EvalLoader[Batch]:

@@ -26,6 +26,7 @@ from lit_optim.nn.transformer import KeysValues
 from lit_optim.training import checkpoints
 from lit_optim.training.batches import IGNORED_LABEL
 from lit_optim.training.optimizers import adamw_and_muon, cosine_schedule
+from lit_optim.training.precision import require_float32_inputs
 
 NETWORK_SETTINGS = ("width", "depth", "heads", "latent", "ordered")
 OPTIMIZER_SETTINGS = ("optimizer", "learning_rate", "restart_epochs")
@@ -100,11 +101,7 @@ class FormulaVAE(LightningModule):
         self._epoch_counts = torch.zeros(2)  # exact formulas, and all
 
     def setup(self, stage: str) -> None:
-        require(
-            self.trainer.precision in ("32-true", "bf16-mixed", "16-mixed"),
-            f"Amounts need float32, so precision {self.trainer.precision} cannot be used. "
-            "Choose 32-true, bf16-mixed or 16-mixed.",
-        )
+        require_float32_inputs(self.trainer, "Amounts")
         if stage != "predict":
             import_extra("matplotlib", "formula")  # fail now, not at the first validation
         if stage == "fit":

@@ -22,6 +22,7 @@ from lit_optim.models.peptide.residues import STANDARD_RESIDUES, USUAL_RESIDUES,
 from lit_optim.models.peptide.spectra import Batch, Preprocessing, Spectra
 from lit_optim.training import checkpoints
 from lit_optim.training.optimizers import adamw_and_muon, cosine_schedule
+from lit_optim.training.precision import require_float32_inputs
 
 NETWORK_SETTINGS = (
     "width", "heads", "hidden", "encoder_layers", "core_layers", "mass_gaps", "max_length",
@@ -132,11 +133,7 @@ class PeptideSequencer(LightningModule):
         return fits and all(name in self.table.tokens for name in peptide)
 
     def setup(self, stage: str) -> None:
-        require(
-            self.trainer.precision in ("32-true", "bf16-mixed", "16-mixed"),
-            f"The sequencer's masses need float32, so precision {self.trainer.precision} cannot "
-            "be used. Choose 32-true, bf16-mixed or 16-mixed.",
-        )
+        require_float32_inputs(self.trainer, "The sequencer's masses")
         if stage != "predict":
             import_extra("matplotlib", "peptide")  # fail now, not at the first validation
         data = self.trainer.datamodule  # type: ignore[attr-defined]
