@@ -16,6 +16,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from lit_optim.cli import main
 from lit_optim.hardware import device
 from lit_optim.runs.arguments import recipes
+from tests.models.latent_prompt.tiny import save_models
 from tests.helpers import ROOT, TINY_PEPTIDE, assert_identical, shared_file
 
 LAST = "lightning_logs/version_0/checkpoints/last.ckpt"
@@ -148,6 +149,8 @@ def test_every_recipe_starts_on_a_cpu_without_bfloat16(recipe, monkeypatch, capl
         main(["fit", "--config", "gpt_quick", *small, "--trainer.default_root_dir=first"])
         Path("chats.jsonl").write_text('{"prompt": "ping", "answer": "pong"}\n' * 40)
         small += [f"--model.pretrained=first/{LAST}", "--data.train_path=chats.jsonl"]
+    if recipe.startswith("latent"):
+        small += [f"--model.models=[{save_models(Path())}/base]", "--data.eval_size=2"]
     with torch.compiler.set_stance("force_eager"):
         main(["fit", "--config", recipe, *small])
     asked = yaml.safe_load(recipes()[recipe].read_text())["trainer"]["precision"]

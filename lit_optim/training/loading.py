@@ -4,6 +4,7 @@ Nothing about them needs saving: a resumed Trainer knows how many batches it has
 can build any batch in any order.
 """
 
+import bisect
 import functools
 import math
 import multiprocessing
@@ -46,13 +47,66 @@ def shuffled_rows(size: int, seed: int, start: int, count: int) -> Tensor:
     )
 
 
-def grouped_rows(lengths: Tensor, seed: int, number: int, count: int) -> Tensor:
-    """Batch `number` of the same stream, with nearby batches regrouped by their rows' lengths."""
-    batches = max(1, min(LENGTH_GROUP, len(lengths) // count))
-    group, place = divmod(number, batches)
-    rows = shuffled_rows(len(lengths), seed, group * batches * count, batches * count)
-    order = torch.randperm(batches, generator=seeded_generator(seed, group, batches))
-    return rows[lengths[rows].argsort(stable=True)].view(batches, count)[order[place]]
+def within_budget(rows: Tensor, lengths: Tensor, count: int, budget: float) -> list[Tensor]:
+    """Consecutive batches of up to `count` rows, and `budget` tokens once they are padded.
+
+    A row that is longer than the budget is a batch of its own.
+    """
+    sizes, longest = [0], 0
+    for length in lengths[rows].tolist():
+        longest = max(longest, length)
+        if sizes[-1] == count or (sizes[-1] and (sizes[-1] + 1) * longest > budget):
+            sizes.append(0)
+            longest = length
+        sizes[-1] += 1
+    return list(rows.split(sizes))
+
+
+class GroupedRows:
+    """The batches of `shuffled_rows`, with nearby ones regrouped by their rows' lengths.
+
+    Args:
+        lengths: Of each row.
+        seed: Of the order.
+        count: The most rows in a batch.
+        budget: The most tokens in a batch, with its padding.
+        kinds: Rows are grouped by these numbers first, and then by length.
+    """
+
+    def __init__(
+        self,
+        lengths: Tensor,
+        seed: int,
+        count: int,
+        budget: float = math.inf,
+        kinds: Tensor | int = 0,
+    ) -> None:
+        self.lengths, self.seed, self.count, self.budget = lengths, seed, count, budget
+        self._keys = kinds * (lengths.max() + 1) + lengths
+        self._group_rows = count * max(1, min(LENGTH_GROUP, len(lengths) // count))
+        self._starts = [0]  # each group's first batch
+        self._held: dict[int, list[Tensor]] = {}
+
+    def __call__(self, number: int) -> Tensor:
+        while self._starts[-1] <= number:
+            self._starts.append(self._starts[-1] + len(self._group(len(self._starts) - 1)))
+        group = bisect.bisect(self._starts, number) - 1
+        return self._group(group)[number - self._starts[group]]
+
+    def batches_per_lap(self) -> float:
+        """Under a budget, this is an estimate from the first group."""
+        return len(self._group(0)) * len(self.lengths) / self._group_rows
+
+    def _group(self, group: int) -> list[Tensor]:
+        if group not in self._held:
+            size = self._group_rows
+            rows = shuffled_rows(len(self.lengths), self.seed, group * size, size)
+            rows = rows[self._keys[rows].argsort(stable=True)]
+            batches = within_budget(rows, self.lengths, self.count, self.budget)
+            generator = seeded_generator(self.seed, group, len(batches))
+            order = torch.randperm(len(batches), generator=generator)
+            self._held = {group: [batches[place] for place in order]}
+        return self._held[group]
 
 
 def worker_start() -> str | None:

@@ -110,11 +110,13 @@ def adamw_and_muon(model: nn.Module, muon: bool, **settings: Any) -> CompositeOp
     return CompositeOptimizer(parts)
 
 
-def cosine_schedule(optimizer: Optimizer, warmup_steps: int, total_steps: float) -> Any:
+def cosine_schedule(
+    optimizer: Optimizer, warmup_steps: int, total_steps: float, floor: float = 0.01
+) -> Any:
     """`warmup_cosine`, as `configure_optimizers` returns it."""
     # A checkpoint stores nothing of a lambda, so a resumed run may have another length.
     scheduler = torch.optim.lr_scheduler.LambdaLR(
-        optimizer, lambda step: warmup_cosine(step, warmup_steps, total_steps)
+        optimizer, lambda step: warmup_cosine(step, warmup_steps, total_steps, floor)
     )
     return {"scheduler": scheduler, "interval": "step"}
 

@@ -11,7 +11,7 @@ from typing import Any
 from lit_optim.errors import InputError, import_extra, require
 
 JSON_LINES, TABLES, PARQUET = (".jsonl", ".ndjson", ".json"), (".csv", ".tsv"), ".parquet"
-MAX_LINE = 2**26
+MAX_LINE, MAX_DOCUMENT = 2**26, 2**31
 TEXT_PIECE_CHARACTERS = 2**16
 TITLE_LINES = 20  # a table's header must be among its first lines
 Record = tuple[str, dict[str, Any]]  # where it is, and its fields by lower-case name
@@ -56,6 +56,17 @@ def table_records(file: Path, columns: Collection[str]) -> Iterator[Record]:
 
 def lower_keys(fields: dict[str, Any]) -> dict[str, Any]:
     return {name.strip().lower(): value for name, value in fields.items()}
+
+
+def json_document(file: Path) -> Any:
+    """The one JSON value that a file holds, or None if it holds one on each line."""
+    require(file.stat().st_size <= MAX_DOCUMENT, f"{file} is over 2 GiB. Save it as JSON Lines.")
+    try:
+        return json.loads("".join(text_pieces(file)))
+    except json.JSONDecodeError as error:
+        message = f"{file}:{error.lineno}: {error.msg} at column {error.colno}."
+        require(error.msg == "Extra data", message)
+        return None
 
 
 def _decoded(file: Path, read: Any, size: int) -> str:

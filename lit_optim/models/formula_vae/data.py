@@ -2,25 +2,20 @@
 
 import functools
 import math
-import os
 from pathlib import Path
-from typing import Any
-
-from lightning.pytorch import LightningDataModule, Trainer
-from torch import Tensor
 
 from lit_optim.callbacks.base import say
 from lit_optim.errors import require, require_positive
 from lit_optim.models.formula_vae import synthetic, table
 from lit_optim.models.formula_vae.batches import Batch, Sample, select
-from lit_optim.training.checkpoints import plain
-from lit_optim.training.loading import EvalLoader, TrainLoader, grouped_rows
+from lit_optim.training.datamodule import SeededData
+from lit_optim.training.loading import EvalLoader, GroupedRows, TrainLoader
 
 HELD_OUT = ("val", "test")
 BUCKETS = 10  # one for each held-out split
 
 
-class FormulaData(LightningDataModule):
+class FormulaData(SeededData):
     """Tables of formula and Tc, or synthetic doped families if there is no `train_path`.
 
     A held-out split that has no file of its own takes a tenth of the training file's compositions.
@@ -47,20 +42,9 @@ class FormulaData(LightningDataModule):
         super().__init__()
         require_positive(batch_size=batch_size, eval_batch_size=eval_batch_size)
         self.save_hyperparameters()
-        self.hparams.update(plain(self.hparams))
-        self.batch_size = batch_size
-        self.paths = {
-            name: self.hparams[f"{name}_path"] for name in ("train", *HELD_OUT, "predict")
-        }
-        self.seed = int(os.environ.get("PL_GLOBAL_SEED", 0))
+        self.adopt_hyperparameters()
         self._read: dict[str, list[Sample]] = {}
         self._batches: dict[str, Batch] = {}
-
-    def state_dict(self) -> dict[str, Any]:
-        return {"seed": self.seed}
-
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self.seed = state_dict["seed"]
 
     def setup(self, stage: str) -> None:
         self._batches = {}
@@ -84,9 +68,11 @@ class FormulaData(LightningDataModule):
     def train_dataloader(self) -> TrainLoader[Batch]:
         whole = self._whole("train")
         lengths = (whole.labels >= 0).sum(1)
-        make_batch = functools.partial(_training_batch, whole, lengths, self.batch_size, self.seed)
+        rows = GroupedRows(lengths, self.seed, self.batch_size)
         epoch = math.ceil(len(lengths) / (self.batch_size * self._owner.world_size))
-        return TrainLoader(self._owner, make_batch, epoch, keep_epochs=True)
+        return TrainLoader(
+            self._owner, lambda number, _: select(whole, rows(number)), epoch, keep_epochs=True
+        )
 
     def val_dataloader(self) -> EvalLoader[Batch]:
         return self._eval_loader("val")
@@ -96,11 +82,6 @@ class FormulaData(LightningDataModule):
 
     def predict_dataloader(self) -> EvalLoader[Batch]:
         return self._eval_loader("predict")
-
-    @property
-    def _owner(self) -> Trainer:
-        assert self.trainer is not None, "FormulaData's loaders are made by a Trainer"
-        return self.trainer
 
     def _held_out(self, split: str) -> list[Sample]:
         own = bool(self.paths[split])
@@ -136,8 +117,7 @@ class FormulaData(LightningDataModule):
 
     def _whole(self, split: str) -> Batch:
         if split not in self._batches:
-            model: Any = self._owner.lightning_module
-            samples = self.samples(split)
+            model, samples = self._model, self.samples(split)
             if split == "test":  # rows that are decoded together should end together
                 samples.sort(key=lambda x: len(x.formula.tokens()))
             self._batches[split] = model.featurizer(samples)
@@ -150,9 +130,3 @@ class FormulaData(LightningDataModule):
     def _eval_loader(self, split: str) -> EvalLoader[Batch]:
         whole, size = self._whole(split), self.hparams["eval_batch_size"]
         return EvalLoader(self._owner, functools.partial(select, whole), len(whole.line), size)
-
-
-def _training_batch(
-    whole: Batch, lengths: Tensor, size: int, seed: int, number: int, step: int
-) -> Batch:
-    return select(whole, grouped_rows(lengths, seed, number, size))

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from lit_optim import internals
 from lit_optim.callbacks.base import log_metrics, log_text, say, tensorboards
 from lit_optim.callbacks.decoding_task import DecodingTask
-from lit_optim.callbacks.prediction_writer import PredictionWriter
+from lit_optim.callbacks.prediction_writer import PredictionWriter, tsv_line
 from lit_optim.errors import import_extra, require, require_positive
 from lit_optim.generation.api import generate
 from lit_optim.hardware.device import sharing_casts
@@ -238,7 +238,8 @@ class FormulaVAE(LightningModule):
         return reports.predictions(batch, z, self.spell(self.remembered(z)))
 
     def prediction_writer(self, path: str | None) -> PredictionWriter:
-        return PredictionWriter(path, reports.columns(self.latent_size), reports.cells)
+        header = tsv_line(reports.columns(self.latent_size))
+        return PredictionWriter(path, header, lambda row: tsv_line(reports.cells(row)))
 
     def configure_optimizers(self) -> Any:
         muon, rate = self.hparams["optimizer"] == "muon", self.hparams["learning_rate"]

@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from lightning.pytorch import LightningDataModule, Trainer
 
 from lit_optim.callbacks.base import say
 from lit_optim.errors import require, require_positive
@@ -17,6 +16,7 @@ from lit_optim.models.gpt import corpus, store
 from lit_optim.models.gpt.batches import Batch, Packed, Windows, conversation_spans
 from lit_optim.models.gpt.tokenizer import Special, Tokenizer
 from lit_optim.training import checkpoints
+from lit_optim.training.datamodule import ModelData
 from lit_optim.training.loading import EvalLoader, TrainLoader
 from lit_optim.training.records import files_at
 
@@ -24,7 +24,7 @@ MAX_HELD_OUT_TOKENS = 2**21
 ROW_MULTIPLE = 64
 
 
-class _Data(LightningDataModule):
+class _Data(ModelData):
     """Loaders are made after a checkpoint has been restored, so they use its tokenizer."""
 
     def __init__(self, batch_size: int, val_fraction: float, **paths: str | None) -> None:
@@ -53,15 +53,6 @@ class _Data(LightningDataModule):
     def test_dataloader(self) -> EvalLoader[Batch]:
         require(bool(self.paths["test"]), "There is nothing to test on. Set test_path.")
         return self._eval_loader("test")
-
-    @property
-    def _owner(self) -> Trainer:
-        assert self.trainer is not None, "these loaders are made by a Trainer"
-        return self.trainer
-
-    @property
-    def _model(self) -> Any:
-        return self._owner.lightning_module
 
     def _texts(self) -> Iterator[str]:
         raise NotImplementedError

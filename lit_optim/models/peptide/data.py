@@ -5,10 +5,6 @@ import dataclasses
 import functools
 import itertools
 import math
-import os
-from typing import Any
-
-from lightning.pytorch import LightningDataModule, Trainer
 
 from lit_optim.callbacks.base import say
 from lit_optim.errors import require, require_positive
@@ -16,13 +12,14 @@ from lit_optim.models.peptide.simulator import CURRICULUM, Simulator, Stage
 from lit_optim.models.peptide.spectra import Batch
 from lit_optim.models.peptide.spectrum_set import SpectrumFile, load_file, select
 from lit_optim.training.checkpoints import plain
+from lit_optim.training.datamodule import SeededData
 from lit_optim.training.loading import EvalLoader, TrainLoader, seeded_generator, shuffled_rows
 
 # Evaluation sets are the same for every run, and no training batch is drawn from their streams.
 EVALUATION_STREAMS = {"val": 0, "test": 1, "predict": 2}
 
 
-class PeptideData(LightningDataModule):
+class PeptideData(SeededData):
     """Each split is read from its path, or simulated if the run has no `train_path`.
 
     The residue table and the preprocessing are the model's, so that they travel with its weights.
@@ -54,22 +51,11 @@ class PeptideData(LightningDataModule):
         require(num_workers >= 0, f"num_workers cannot be {num_workers}.")
         require(curriculum != [], "curriculum needs at least one stage.")
         self.save_hyperparameters()
-        self.hparams.update(plain(self.hparams))
-        self.batch_size = batch_size
-        self.paths = {
-            split: self.hparams[f"{split}_path"] for split in ("train", *EVALUATION_STREAMS)
-        }
+        self.adopt_hyperparameters()
         self.stages = [Stage(**stage) for stage in plain(curriculum or CURRICULUM)]
         self.eval_size = eval_size
         self.num_workers = num_workers
-        self.seed = int(os.environ.get("PL_GLOBAL_SEED", 0))
         self._files: dict[str, SpectrumFile] = {}
-
-    def state_dict(self) -> dict[str, Any]:
-        return {"seed": self.seed}
-
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self.seed = state_dict["seed"]
 
     def setup(self, stage: str) -> None:
         self._files = {}
@@ -116,15 +102,6 @@ class PeptideData(LightningDataModule):
 
     def predict_dataloader(self) -> EvalLoader[Batch]:
         return self._eval_loader("predict", self.stages[-1])
-
-    @property
-    def _owner(self) -> Trainer:
-        assert self.trainer is not None, "PeptideData's loaders are made by a Trainer"
-        return self.trainer
-
-    @property
-    def _model(self) -> Any:
-        return self._owner.lightning_module
 
     @property
     def _simulator(self) -> Simulator:

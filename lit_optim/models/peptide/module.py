@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from lit_optim import internals
 from lit_optim.callbacks.base import say, tensorboards
-from lit_optim.callbacks.prediction_writer import PredictionWriter
+from lit_optim.callbacks.prediction_writer import PredictionWriter, tsv_line
 from lit_optim.errors import import_extra, require, require_positive
 from lit_optim.hardware.device import is_cpu
 from lit_optim.models.peptide import figures
@@ -213,7 +213,7 @@ class PeptideSequencer(LightningModule):
         return [Prediction(*row) for row in rows if row[0] >= 0]
 
     def prediction_writer(self, path: str | None) -> PredictionWriter:
-        return PredictionWriter(path, COLUMNS, _cells)
+        return PredictionWriter(path, tsv_line(COLUMNS), lambda row: tsv_line(_cells(row)))
 
     def _metric(self, index: int) -> Any:
         return self.accuracy[index]

@@ -6,7 +6,7 @@ import torch
 
 from lit_optim.errors import InputError
 from lit_optim.models.formula_vae import FormulaData, table
-from lit_optim.training.loading import grouped_rows
+from lit_optim.training.loading import GroupedRows
 from tests.helpers import shared_file
 
 ROWS = [(f"La{2 - n / 100:.2f}Sr{n / 100}CuO4", n / 2) for n in range(1, 80)]
@@ -91,7 +91,7 @@ def test_a_validation_file_is_not_trained_on():
 
 def test_grouped_batches_cover_the_rows_with_little_padding():
     lengths = torch.randint(4, 60, (1024,))
-    batches = torch.stack([grouped_rows(lengths, 0, number, 8) for number in range(128)])
+    batches = torch.stack(list(map(GroupedRows(lengths, 0, 8), range(128))))
     assert batches.flatten().sort().values.tolist() == list(range(1024))
     longest = lengths[batches].amax(1)
     assert 8 * longest.sum() < 1.05 * lengths.sum()
