@@ -33,6 +33,15 @@ def lit_optim(*args):
     return subprocess.run(command, check=True, capture_output=True, text=True).stdout
 
 
+def peak_memory_gib(*args):
+    """Of the process that runs one command."""
+    command = [sys.executable, "-m", "lit_optim", *map(str, args)]
+    child = subprocess.Popen(command, stdout=subprocess.DEVNULL)
+    _, status, usage = os.wait4(child.pid, 0)
+    assert status == 0
+    return usage.ru_maxrss / 2**20
+
+
 def machine():
     return f"{device_name(DEVICE)}, torch {torch.__version__}"
 

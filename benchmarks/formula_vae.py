@@ -7,26 +7,33 @@ import argparse
 import functools
 import itertools
 import json
-import os
 import statistics
-import subprocess
-import sys
 import tempfile
 from pathlib import Path
 
 import torch
 from lightning.pytorch import Callback
 
-from benchmarks.common import DATA, DEVICE, header, lit_optim, quiet, race, row, speedup_row, spread
+from benchmarks.common import (
+    DATA,
+    DEVICE,
+    header,
+    lit_optim,
+    peak_memory_gib,
+    quiet,
+    race,
+    row,
+    speedup_row,
+    spread,
+)
 from benchmarks.reference.formula_vae import PlainVAE
 from benchmarks.turns import Turn, take_turns
 from lit_optim.cli import main
 from lit_optim.generation.api import driver_for, prepare, ready_to_decode
 from lit_optim.generation.loop import decode
 from lit_optim.hardware.memory import keep_freed_memory
-from lit_optim.models.formula_vae import FormulaData, decoding_task
+from lit_optim.models.formula_vae import FormulaData, FormulaVAE, decoding_task
 from lit_optim.models.formula_vae.batches import select
-from lit_optim.models.formula_vae.command import load
 from lit_optim.training.batches import copied
 
 NIMS = (DATA / "superconductors" / "mdr_supercon_primary.tsv").resolve()
@@ -63,7 +70,7 @@ def flags(path, weight, timed=True):
 
 
 def restored(path):
-    model = load(torch.load(path, mmap=True))
+    model = FormulaVAE.restored(torch.load(path, mmap=True)).to(DEVICE).eval()
     return model, model.featurizer(FormulaData(train_path=str(NIMS)).samples("train"))
 
 
@@ -144,13 +151,9 @@ def evaluation(path, rounds):
 def peak_memory(path, folder):
     """The process's peak over 30 steps, a validation and the checkpoints."""
     short = ["--trainer.limit_train_batches=30", "--trainer.max_epochs=1"]
-    command = [*flags(path, WEIGHT, False), *short, f"--trainer.default_root_dir={folder}"]
-    child = subprocess.Popen(
-        [sys.executable, "-m", "lit_optim", *command], stdout=subprocess.DEVNULL
+    peak = peak_memory_gib(
+        *flags(path, WEIGHT, False), *short, f"--trainer.default_root_dir={folder}"
     )
-    _, status, usage = os.wait4(child.pid, 0)
-    assert status == 0
-    peak = usage.ru_maxrss / 2**20
     row("peak memory of the process, GiB", f"{peak:.2f}", 4, peak < 4)
 
 

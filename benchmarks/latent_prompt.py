@@ -122,9 +122,9 @@ if __name__ == "__main__":
         os.environ["XDG_CACHE_HOME"] = folder
         path, smallest = write_sample(folder, arguments.examples), min(arguments.max_bytes)
         header("Latent prompts")
-        preparing, peak = alone(ours, path, smallest, steps=6)
+        preparing, peak = alone(ours, path, smallest, steps=4)
         row("tokenizing and caching, samples/s", f"{1 / preparing:.1f}")
-        _, theirs = alone(plain, path, smallest, BATCH, torch.bfloat16, True, steps=2)
+        _, theirs = alone(plain, path, smallest, BATCH, torch.bfloat16, True, steps=4)
         what = f"peak memory at batch {BATCH}, ours and the reference's, GiB"
         row(what, f"{peak:.2f} and {theirs:.2f}", "half", peak <= theirs / 2)
         for max_bytes in arguments.max_bytes:

@@ -12,6 +12,7 @@ COMMANDS = {
     "test": (LIGHTNING, "Evaluate a checkpoint on the test set."),
     "predict": (LIGHTNING, "Write a checkpoint's predictions."),
     "generate": ("lit_optim.writing", "Write text or formulas from a checkpoint."),
+    "export": ("lit_optim.exporting", "Write a checkpoint as ONNX, in float32 and INT8."),
     "tune": ("lit_optim.tuning.command", "Measure speed levers, and write a config overlay."),
     "compare": ("lit_optim.comparison.command", "Show runs side by side; fail on a regression."),
 }

@@ -5,7 +5,7 @@ import importlib
 
 from lit_optim.errors import require
 
-FORMULA_FLAGS = ("towards", "spread", "tc")
+FORMULA_FLAGS, GPT_FLAGS = ("towards", "spread", "tc"), ("int8", "draft", "draft_tokens")
 
 
 def run(args: list[str]) -> None:
@@ -25,6 +25,10 @@ def run(args: list[str]) -> None:
     add("--top_p", type=float, help="Then among the fewest that hold this share")
     add("--seed", type=int, help="To repeat a result")
     add("--compile", action="store_true", help="Compile the step first")
+    add = parser.add_argument_group("for a GPT").add_argument
+    add("--int8", action="store_true", help="Decode with 8-bit weights, on the CPU")
+    add("--draft", help="The checkpoint of a small student, for speculative decoding")
+    add("--draft_tokens", type=int, help="Its guesses for each pass of the model. By default 4")
     add = parser.add_argument_group("for a formula VAE").add_argument
     add("--towards", help="A second formula. The samples are evenly spaced between the two")
     add("--spread", type=float, help="Noise, as a multiple of the latent vector's own size")
@@ -36,6 +40,8 @@ def run(args: list[str]) -> None:
     checkpoint = checkpoints.load(path := options.pop("ckpt_path"))
     stored = checkpoints.read_stamp(checkpoint)
     if "compositions" in stored:
+        for flag in GPT_FLAGS:
+            require(flag not in options, f"--{flag} is for a GPT, and {path} holds a formula VAE.")
         model = "formula_vae"
     else:
         require("tokenizer" in stored, f"{path} holds no GPT and no formula VAE.")

@@ -12,6 +12,7 @@ from lit_optim.generation.drivers import Driver
 from lit_optim.generation.loop import decode
 from lit_optim.generation.prompts import Prompts, checked_mask, padded
 from lit_optim.generation.sampling import Sampling
+from lit_optim.generation.speculation import Draft, Speculator
 from lit_optim.hardware.linears import packed_linears
 from lit_optim.hardware.randomness import keeping_random_state
 from lit_optim.namespaces import kinds
@@ -38,6 +39,7 @@ def generate(
     return_log_probs: bool = False,
     use_cache: bool = True,
     compile: bool = False,
+    draft: Any = None,
 ) -> Any:
     """The new tokens, `(prompts * num_samples, longest answer)`, each row through its stop token.
 
@@ -59,6 +61,7 @@ def generate(
         return_log_probs: Return a `Generation`, with the model's unfiltered log-probabilities.
         use_cache: False runs the whole sequence at each step.
         compile: Compile the step. It serves later calls too, with any number of rows above one.
+        draft: A smaller model, or a `Draft`, whose guesses the model checks several at a time.
     """
     require_positive(max_new_tokens=max_new_tokens, num_samples=num_samples)
     if temperature is None:
@@ -72,12 +75,24 @@ def generate(
     stops = stop_list(driver, stop_tokens)
     pad = next(token for token in (pad_token, driver.pad_token, *stops, 0) if token is not None)
 
-    with ready_to_decode(model):
+    draft = draft if draft is None or isinstance(draft, Draft) else Draft(draft)
+    require(
+        draft is None or (use_cache and not compile), "A draft needs the cache, and no compile."
+    )
+
+    with (
+        ready_to_decode(model),
+        ready_to_decode(draft.model) if draft else contextlib.nullcontext(),
+    ):
         prompts = prepare(driver, tokens, attention_mask, context or {})
+        steps = steps_within_limit(driver, prompts, max_new_tokens)
+        stepper = draft and Speculator(
+            driver, driver_for(draft.model), draft, prompts, steps, sampling
+        )
         result = decode(
             driver,
             prompts,
-            steps_within_limit(driver, prompts, max_new_tokens),
+            steps,
             sampling=sampling,
             num_samples=num_samples,
             stop_tokens=stops,
@@ -86,6 +101,7 @@ def generate(
             with_log_probs=return_log_probs,
             use_cache=use_cache,
             compile=compile,
+            stepper=stepper,
         )
     return result if return_log_probs else result.tokens
 

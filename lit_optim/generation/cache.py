@@ -59,6 +59,10 @@ class KVCache:
         width = self.columns.shape[0]
         return keys[:, :, :width], values[:, :, :width]
 
+    def earlier(self, layer: Hashable) -> list[Tensor]:
+        """The keys and values from before this step, for a model that attends elsewhere."""
+        return [stored[:, :, : self.start].contiguous() for stored in self._layers[layer]]
+
     def once(self, name: Hashable, compute: Callable[[], tuple[Tensor, ...]]) -> tuple[Tensor, ...]:
         """Tensors with a row for each prompt, such as cross-attention's keys and values."""
         if name not in self._constants:

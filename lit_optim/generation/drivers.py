@@ -17,6 +17,7 @@ class Decoder(Protocol):
 
     It may also have `context_limit` (its number of positions), `stop_tokens`, and `replayable`
     (True promises that `next_logits` does the same work on each call, as a CUDA graph needs).
+    To check a draft's guesses it needs `last_logits`: as `next_logits`, but after each new token.
     """
 
     def __call__(self, tokens: Tensor, **context: Tensor) -> Tensor:
@@ -33,6 +34,7 @@ class Driver:
         require(callable(model), f"A {type(model).__name__} is neither a model nor a function.")
         self.model = model
         self.caches = hasattr(model, "next_logits")
+        self.checks_guesses = hasattr(model, "last_logits")
         self.limit: int | None = getattr(model, "context_limit", None)
         self.stop_tokens: list[int] = list(getattr(model, "stop_tokens", []))
         self.pad_token: int | None = None
@@ -47,6 +49,9 @@ class Driver:
 
     def next_logits(self, tokens: Tensor, cache: KVCache) -> Tensor:
         return self.model.next_logits(tokens, cache)
+
+    def last_logits(self, tokens: Tensor, cache: KVCache) -> Tensor:
+        return self.model.last_logits(tokens, cache)
 
     def parallel_logits(self, prompts: Prompts, answers: Tensor, count: int) -> Tensor:
         """In one pass with no cache, the logits after each of the last `count` tokens."""

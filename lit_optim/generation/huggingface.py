@@ -60,6 +60,7 @@ class Causal(Driver):
         self.caches = self.cache_argument in self.takes and all(
             type(layer) in ATTENTION_LAYERS for layer in layers
         )
+        self.checks_guesses = self.caches and not model.config.is_encoder_decoder
         self.limit = getattr(model.config.get_text_config(), "max_position_embeddings", None)
         stops = model.generation_config.eos_token_id
         self.stop_tokens = [stops] if isinstance(stops, int) else list(stops or [])
@@ -76,9 +77,15 @@ class Causal(Driver):
         self.past = self._view(cache, _SelfAttention)
 
     def next_logits(self, tokens: Tensor, cache: KVCache) -> Tensor:
+        return self._cached(tokens, cache, 1)[:, 0]
+
+    def last_logits(self, tokens: Tensor, cache: KVCache) -> Tensor:
+        return self._cached(tokens, cache, tokens.shape[1])
+
+    def _cached(self, tokens: Tensor, cache: KVCache, count: int) -> Tensor:
         mask = None if cache.mask is None else cache.mask[:, 0, -1]
         cached = {self.cache_argument: self.past, "use_cache": True}
-        return self._call(tokens, mask, cache.positions, cache.context, 1, **cached)[:, 0]
+        return self._call(tokens, mask, cache.positions, cache.context, count, **cached)
 
     def parallel_logits(self, prompts: Prompts, answers: Tensor, count: int) -> Tensor:
         if prompts.tokens.is_floating_point():

@@ -36,18 +36,17 @@ def decode(
     with_log_probs: bool = False,
     use_cache: bool = True,
     compile: bool = False,
+    stepper: Stepper | None = None,
 ) -> Generation:
     """See `generate` for most arguments.
 
     Args:
         goes_on: Given the numbers of some rows, the step and their tokens, says which continue.
         watch: Gets each step's tokens for all rows, and the logits of those still in the batch.
+        stepper: In place of the usual one.
     """
-    stepper = Stepper(driver, prompts, steps, use_cache, compile)
-    logits = stepper.prefill(prompts)
-    if num_samples > 1:
-        stepper.cache.repeat(num_samples)
-        logits = logits.repeat_interleave(num_samples, 0)
+    stepper = stepper or Stepper(driver, prompts, steps, use_cache, compile)
+    logits = stepper.prefill(prompts, num_samples)
 
     rows = torch.arange(len(logits), device=logits.device)  # those in the batch, in its order
     live, lengths = torch.ones_like(rows, dtype=torch.bool), torch.zeros_like(rows)
@@ -58,7 +57,7 @@ def decode(
     read_every = 1 if watch else stepper.read_every
 
     for step in range(steps):
-        chosen = sampling.choose(logits, None if draws is None else draws[rows, step])
+        chosen = stepper.choose(sampling, logits, None if draws is None else draws[rows, step])
         tokens[step].index_copy_(0, rows, chosen.where(live, pad_token))
         lengths.index_add_(0, rows, live.long())
         if with_log_probs:

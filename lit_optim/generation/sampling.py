@@ -26,25 +26,48 @@ class Sampling:
         """A number in (0, 1] for each token, so that no row depends on when the others finish."""
         if not self.temperature:
             return None
+        draws = torch.rand(rows, steps, generator=self.generator(), dtype=torch.float32)
+        return (1 - draws).to(device)
+
+    def generator(self, stream: int = 0) -> torch.Generator:
         generator = torch.Generator()
-        generator.seed() if self.seed is None else generator.manual_seed(self.seed)
-        return (1 - torch.rand(rows, steps, generator=generator, dtype=torch.float32)).to(device)
+        if self.seed is None:
+            generator.seed()
+        else:  # a CPU's generator reads only the low 32 bits
+            generator.manual_seed(self.seed ^ (stream * 0x9E3779B9))
+        return generator
 
     def choose(self, logits: Tensor, draws: Tensor | None) -> Tensor:
         """`(rows, vocabulary)` and `(rows,)` to `(rows,)`."""
         if draws is None:
             return logits.max(-1).indices  # on a CPU, faster than argmax
+        odds, candidates = self._filtered(logits)
+        chosen = self.draw(odds, draws)
+        return chosen if candidates is None else candidates.gather(1, chosen[:, None])[:, 0]
+
+    def probabilities(self, logits: Tensor) -> Tensor:
+        """With which `choose` samples each token."""
+        odds, candidates = self._filtered(logits)
+        odds = odds / odds.sum(-1, keepdim=True)
+        return (
+            odds
+            if candidates is None
+            else odds.new_zeros(logits.shape).scatter_(1, candidates, odds)
+        )
+
+    @staticmethod
+    def draw(odds: Tensor, draws: Tensor) -> Tensor:
+        cumulative = odds.cumsum(-1)
+        mass = draws[:, None] * cumulative[:, -1:]
+        return torch.searchsorted(cumulative, mass).clamp(max=odds.shape[1] - 1)[:, 0]
+
+    def _filtered(self, logits: Tensor) -> tuple[Tensor, Tensor | None]:
+        """Odds that need not add up to 1, and their tokens if they are not all, in order."""
         logits, candidates = logits.float(), None
         if self.top_k or self.top_p:
             logits, candidates = logits.topk(min(self.top_k or logits.shape[1], logits.shape[1]))
-        scaled = (logits - logits.amax(-1, keepdim=True)) / self.temperature
-        cumulative = scaled.softmax(-1).cumsum(-1)
-
-        def first_to_reach(mass: Tensor) -> Tensor:
-            return torch.searchsorted(cumulative, mass).clamp(max=logits.shape[1] - 1)
-
-        mass = cumulative[:, -1:]
+        odds = ((logits - logits.amax(-1, keepdim=True)) / self.temperature).softmax(-1)
         if self.top_p:
-            mass = cumulative.gather(1, first_to_reach(self.top_p * mass))
-        chosen = first_to_reach(draws[:, None] * mass)
-        return (chosen if candidates is None else candidates.gather(1, chosen))[:, 0]
+            last = self.draw(odds, odds.new_full(odds.shape[:1], self.top_p))
+            odds = odds * (torch.arange(odds.shape[1], device=odds.device) <= last[:, None])
+        return odds, candidates

@@ -10,6 +10,7 @@ from lit_optim.errors import require
 from lit_optim.generation.cache import KVCache
 from lit_optim.generation.drivers import Driver, Uncached
 from lit_optim.generation.prompts import Prompts
+from lit_optim.generation.sampling import Sampling
 from lit_optim.hardware import graphs
 from lit_optim.hardware.device import is_cpu
 
@@ -46,7 +47,23 @@ class Stepper:
         self._graph: torch.cuda.CUDAGraph | None = None
         self._driver, self._in_pieces = driver, use_cache and is_cpu(device)
 
-    def prefill(self, prompts: Prompts) -> Tensor:
+    def prefill(self, prompts: Prompts, copies: int = 1) -> Tensor:
+        """Each prompt is read once, and then becomes `copies` rows."""
+        logits = self._prefill(prompts)
+        if copies == 1:
+            return logits
+        self.cache.repeat(copies)
+        return logits.repeat_interleave(copies, 0)
+
+    def choose(self, sampling: Sampling, logits: Tensor, draws: Tensor | None) -> Tensor:
+        return sampling.choose(logits, draws)
+
+    def feed(self, tokens: Tensor) -> Tensor:
+        """An uncompiled step over `(rows, count)` tokens."""
+        self.cache.advance(tokens.shape[1])
+        return _step(self._next_logits, tokens, self.cache)
+
+    def _prefill(self, prompts: Prompts) -> Tensor:
         count, length = prompts.tokens.shape[:2]
         size = max(1, PREFILL_TOKENS // length)
         if count <= size or not self._in_pieces:

@@ -12,8 +12,9 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-# Up to this many keys, plain matmuls beat the CPU's fused attention, whose backward pass is slow.
-SHORT_ATTENTION_KEYS = 512
+# Up to this many keys, or scores in all, plain matmuls beat the CPU's fused attention, whose
+# backward pass is slow.
+SHORT_ATTENTION_KEYS, FEW_ATTENTION_SCORES = 512, 2**23
 SMALLEST_COARSE_RATE = 0.01  # below it, rounding a rate to 16 bits would change it noticeably
 
 ATTENTION_KERNELS = {
@@ -32,8 +33,11 @@ def attend(
     There may be fewer key and value heads than query heads.
     """
     groups, length = query.shape[1] // key.shape[1], key.shape[2]
+    if torch.compiler.is_exporting():  # no choice may depend on a size
+        return F.scaled_dot_product_attention(query, key, value, mask, is_causal=causal)
     decoding = query.shape[2] == 1 and not query.requires_grad
-    if query.device.type != "cpu" or length > SHORT_ATTENTION_KEYS or decoding:
+    large = length > SHORT_ATTENTION_KEYS and query[..., 0].numel() * length > FEW_ATTENTION_SCORES
+    if query.device.type != "cpu" or large or decoding:
         return F.scaled_dot_product_attention(
             query, key, value, mask, is_causal=causal, enable_gqa=bool(groups > 1)
         )
@@ -41,9 +45,9 @@ def attend(
         key, value = key.repeat_interleave(groups, 1), value.repeat_interleave(groups, 1)
     if causal:
         mask = torch.ones(length, length, dtype=torch.bool).tril()
-    scores = (query @ key.mT).float() * query.shape[-1] ** -0.5
+    scores = (query * query.shape[-1] ** -0.5) @ key.mT
     if mask is not None:
-        scores = scores.masked_fill(~mask, -math.inf)
+        scores = scores + torch.where(mask, 0.0, -math.inf).to(scores.dtype)
     return scores.softmax(-1).to(value.dtype) @ value
 
 

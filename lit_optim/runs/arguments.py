@@ -69,8 +69,7 @@ def stored_settings(checkpoint: dict[str, Any]) -> dict[str, Any]:
         return {}
     settings = {}
     for section, class_path in checkpoints.read_stamp(checkpoint)["classes"].items():
-        stored = checkpoint.get(HYPERPARAMETER_KEYS[section], {})
-        init_args = {key: value for key, value in stored.items() if not key.startswith("_")}
+        init_args = checkpoints.settings(checkpoint.get(HYPERPARAMETER_KEYS[section], {}))
         if class_path.startswith("lit_optim.models.") and "class_path" not in repr(init_args):
             settings[section] = {"class_path": class_path, "init_args": init_args}
     return settings

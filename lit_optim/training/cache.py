@@ -1,17 +1,29 @@
 """The user's cache folder."""
 
+import hashlib
 import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import BinaryIO
 
+import torch
 from filelock import FileLock
+from torch import nn
 
 from lit_optim.training.checkpoints import replacing
 
 
 def cache_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "lit_optim"
+
+
+def weights_digest(model: nn.Module, settings: str) -> str:
+    """From each row's sum of bits, which is quick and the same on any device."""
+    digest = hashlib.sha256(settings.encode())
+    for weight in model.parameters():
+        bits = torch.atleast_2d(weight.detach()).contiguous().view(torch.int16)
+        digest.update(bits.sum(-1, dtype=torch.int16).cpu().numpy())
+    return digest.hexdigest()[:32]
 
 
 def cached_file(name: str, write: Callable[[BinaryIO], None]) -> Path:

@@ -28,6 +28,11 @@ def plain(value: Any) -> Any:
     return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
+def settings(hyperparameters: Mapping[str, Any]) -> dict[str, Any]:
+    """Without those that LightningCLI adds for itself."""
+    return {key: value for key, value in hyperparameters.items() if not key.startswith("_")}
+
+
 def stamp(checkpoint: dict[str, Any], module: LightningModule, **state: Any) -> None:
     """Record the format, the classes that wrote the checkpoint, and the model's own `state`."""
     owners = {"model": module, "data": module.trainer.datamodule}  # type: ignore[attr-defined]

@@ -3,9 +3,10 @@
 import os
 from typing import Any
 
-from lightning.pytorch import LightningDataModule, Trainer
+from lightning.pytorch import LightningDataModule, LightningModule, Trainer
 
-from lit_optim.training.checkpoints import plain
+from lit_optim.errors import InputError
+from lit_optim.training.checkpoints import plain, settings
 
 
 class ModelData(LightningDataModule):
@@ -38,3 +39,20 @@ class SeededData(ModelData):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self.seed = state_dict["seed"]
+
+
+def held_out_batches(
+    model: LightningModule, kind: type[ModelData], checkpoint: dict[str, Any], val_path: str | None
+) -> Any:
+    """The validation loader of a checkpoint's run, or that of another file."""
+    stored = settings(checkpoint.get("datamodule_hyper_parameters", {}))
+    data = kind(**stored | ({"val_path": val_path} if val_path else {}))
+    data.trainer = model.trainer = Trainer(
+        accelerator="cpu", devices=1, logger=False, enable_checkpointing=False
+    )
+    data.trainer.strategy.connect(model)
+    try:
+        data.setup("validate")
+        return data.val_dataloader()
+    except InputError as error:
+        raise InputError(f"{error} Name data for the comparison with --val_path.") from error

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from lightning.pytorch import LightningModule
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
@@ -119,6 +120,14 @@ def cosine_schedule(
         optimizer, lambda step: warmup_cosine(step, warmup_steps, total_steps, floor)
     )
     return {"scheduler": scheduler, "interval": "step"}
+
+
+def scheduled_adamw_and_muon(model: LightningModule, floor: float = 0.01) -> Any:
+    """For `configure_optimizers`, from four of the model's hyperparameters."""
+    settings, steps = model.hparams, model.trainer.estimated_stepping_batches
+    rates = {"lr": settings["learning_rate"], "weight_decay": settings["weight_decay"]}
+    optimizer = adamw_and_muon(model, settings["optimizer"] == "muon", **rates)
+    return [optimizer], [cosine_schedule(optimizer, settings["warmup_steps"], steps, floor)]
 
 
 def warmup_cosine(step: int, warmup_steps: int, total_steps: float, floor: float = 0.01) -> float:

@@ -78,13 +78,16 @@ class Featurizer(nn.Module):
     def forward(self, samples: Sequence[Sample]) -> Batch:
         """On the CPU. An unknown Tc becomes the training rows' mean."""
         elements, amounts, numbers = self._raw(samples)
-        numbers = ((numbers - self.mean.cpu()) / self.deviation.cpu()).nan_to_num()
+        numbers = self.standardized(numbers)
         labels = np.full((len(samples), MAX_TOKENS - 1), IGNORED_LABEL, np.int64)
         for row, sample in zip(labels, samples, strict=True):
             tokens = sample.formula.tokens()
             row[: len(tokens)] = tokens
         line, length = torch.tensor([x.line for x in samples]), (labels >= 0).sum(1).mean()
         return Batch(elements, amounts, numbers, torch.from_numpy(labels), line, float(length))
+
+    def standardized(self, numbers: Tensor) -> Tensor:
+        return ((numbers - self.mean.cpu()) / self.deviation.cpu()).nan_to_num()
 
     def kelvin(self, tc: Tensor) -> Tensor:
         return tc * self.deviation[0] + self.mean[0]

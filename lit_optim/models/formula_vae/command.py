@@ -9,7 +9,7 @@ from lit_optim.errors import InputError, require, require_positive
 from lit_optim.hardware.device import default_device
 from lit_optim.models.formula_vae.batches import Sample
 from lit_optim.models.formula_vae.formulas import END, Formula, Unusable, decode, parse
-from lit_optim.models.formula_vae.module import NETWORK_SETTINGS, FormulaVAE
+from lit_optim.models.formula_vae.module import FormulaVAE
 from lit_optim.training.batches import copied
 
 NEAR_SPREAD, ROWS_AT_ONCE = 1.1, 256
@@ -31,7 +31,7 @@ def write(
     spread = (0 if towards else NEAR_SPREAD) if spread is None else spread
     require(spread >= 0, f"spread cannot be {spread}.")
     ends = [Sample(_given(text), tc) for text in (prompt, towards or prompt)]
-    model = load(checkpoint)
+    model = FormulaVAE.restored(checkpoint).to(default_device()).eval()
     first, last = model.encode(copied(model.featurizer(ends), model.device))
 
     generator = torch.Generator()
@@ -61,13 +61,6 @@ def composition_of(tokens: list[int]) -> int | None:
         return None
     valid = END in tokens and formula.tokens() == tokens[: tokens.index(END) + 1]
     return formula.composition() if valid else None
-
-
-def load(checkpoint: dict[str, Any]) -> FormulaVAE:
-    model = FormulaVAE(**{name: checkpoint["hyper_parameters"][name] for name in NETWORK_SETTINGS})
-    model.on_load_checkpoint(checkpoint)
-    model.load_state_dict(checkpoint["state_dict"])
-    return model.to(default_device()).eval()
 
 
 def _given(text: str) -> Formula:

@@ -78,7 +78,7 @@ class Layer(DecoderLayer):
         mixed = mix(*split_heads(packing.unpack(own.qkv(own.norm(x))), 3, own.heads))
         x = x + dropout(own.out(packing.pack(merge_heads(mixed))), rate)
         query = packing.unpack(cross.query(cross.norm(x)))
-        (folded,) = split_heads(query.view(len(memory[0]), -1, query.shape[2]), 1, cross.heads)
+        (folded,) = split_heads(query.view(memory[0].shape[0], -1, query.shape[2]), 1, cross.heads)
         read = merge_heads(attend(folded, *memory)).view_as(query)
         x = x + dropout(cross.out(packing.pack(read)), rate)
         return x + dropout(self.feed_forward(x), rate)
@@ -118,8 +118,9 @@ class Decoder(nn.Module):
         """
         packing, causal = Packing(real), functools.partial(attend, causal=True)
         x = dropout(packing.pack(self.embedding(tokens) + self.positions[: tokens.shape[1]]), rate)
-        long = x.shape[:-1].numel() > LONG_PASS * len(projected[0][0])
-        recompute = (self.checkpointing or long) and torch.is_grad_enabled()
+        recompute = torch.is_grad_enabled() and (
+            self.checkpointing or x.shape[:-1].numel() > LONG_PASS * len(projected[0][0])
+        )
         for layer, memory in zip(self.layers, projected, strict=True):
             run = functools.partial(checkpoint, layer, use_reentrant=False) if recompute else layer
             x = run(x, memory, causal, rate, packing)

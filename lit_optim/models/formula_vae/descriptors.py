@@ -63,7 +63,7 @@ def describe(table: Tensor, elements: Tensor, fractions: Tensor) -> Tensor:
     high = values.masked_fill(~present, -torch.inf).amax(1)
     mean = (weights * values).sum(1)
     deviation = (weights * (values - mean[:, None]).abs()).sum(1)
-    majority = values[torch.arange(len(values)), fractions.argmax(1)]
+    majority = values[torch.arange(values.shape[0]), fractions.argmax(1)]
 
     negativity, pairs = values[..., :1], weights * weights.mT
     ionic = (1 - torch.exp(-((negativity - negativity.mT) ** 2) / 4)) * (pairs > 0)  # Pauling's

@@ -5,8 +5,9 @@ from torch import Tensor
 
 from lit_optim.models.formula_vae.batches import Batch, mole_fractions
 from lit_optim.models.formula_vae.encoder import Rebuilt
+from lit_optim.nn.distillation import distillation_loss
 
-LABEL_SMOOTHING = 0.1
+LABEL_SMOOTHING, DISTILLATION_TEMPERATURE = 0.1, 1.0
 # Each weight moves linearly from its first value to its second.
 WEIGHTS = {
     "tokens": (1, 1),
@@ -29,6 +30,11 @@ def token_losses(logits: Tensor, batch: Batch) -> Tensor:
     right = log_probs.gather(-1, batch.labels.clamp(min=0)[..., None])[..., 0]
     smoothed = -right.lerp(log_probs.mean(-1), LABEL_SMOOTHING)
     return ((1 - right.exp()).square() * smoothed * (batch.labels >= 0)).sum(1) / batch.mean_length
+
+
+def teacher_losses(logits: Tensor, taught: Tensor, batch: Batch) -> Tensor:
+    divergence = distillation_loss(logits, taught, DISTILLATION_TEMPERATURE)
+    return (divergence * (batch.labels >= 0)).sum(1) / batch.mean_length
 
 
 def number_losses(

@@ -1,7 +1,7 @@
 """The formula VAE's LightningModule: training passes, evaluation, optimizer and checkpoints."""
 
 from types import SimpleNamespace
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 import torch
 import torch.nn.functional as F
@@ -34,6 +34,7 @@ WEIGHT_DECAY, WARMUP_STEPS, LOWEST_RATE_SHARE = 0.01, 100, 0.01
 PROGRESS = ("teacher_forcing", "best_exact_match", "_epoch_counts")
 EQUAL_ON_ALL_RANKS: dict[str, Any] = {"sync_dist": True, "reduce_fx": "max"}
 SHOWN_FORMULAS = 8
+NO_VAE = "This checkpoint holds no formula VAE."
 
 
 class FormulaVAE(LightningModule):
@@ -56,6 +57,8 @@ class FormulaVAE(LightningModule):
         restart_epochs: The cosine's first period; each later one is twice as long. With null, it
             warms up and then falls once, over the whole run.
         checkpointing: Recompute each decoder layer's activations, to save memory.
+        teacher: A formula VAE's checkpoint to distil. Its element data and scaling are adopted.
+        distillation_weight: Of the teacher's loss, which is added to the others.
     """
 
     def __init__(
@@ -73,6 +76,8 @@ class FormulaVAE(LightningModule):
         learning_rate: float = 1e-4,
         restart_epochs: int | None = 100,
         checkpointing: bool = False,
+        teacher: str | None = None,
+        distillation_weight: float = 1.0,
     ) -> None:
         super().__init__()
         require_positive(width=width, depth=depth, heads=heads, latent=latent)
@@ -84,7 +89,10 @@ class FormulaVAE(LightningModule):
         require(0 <= dropout < 1, f"dropout must be in [0, 1), not {dropout}.")
         require(reinforce_weight >= 0, f"reinforce_weight cannot be {reinforce_weight}.")
         require(0 <= reinforce_from <= 1, f"reinforce_from is a share, not {reinforce_from}.")
+        require(distillation_weight >= 0, f"distillation_weight cannot be {distillation_weight}.")
         self.save_hyperparameters()
+        self.hparams.update(checkpoints.plain(self.hparams))
+        self._teacher: list[FormulaVAE] = []  # a list keeps it out of checkpoints and optimizers
         self.featurizer = Featurizer()
         self.encoder = Encoder(width // 4, latent, dropout, ordered)
         self.memory = Memory(width, latent, ordered)
@@ -100,12 +108,26 @@ class FormulaVAE(LightningModule):
         self.compositions = torch.zeros(0, dtype=torch.long)  # those that it was trained on
         self._epoch_counts = torch.zeros(2)  # exact formulas, and all
 
+    @classmethod
+    def restored(cls, checkpoint: dict[str, Any]) -> Self:
+        """On the CPU, with a checkpoint's weights."""
+        require("compositions" in checkpoints.read_stamp(checkpoint), NO_VAE)
+        model = cls(**{name: checkpoint["hyper_parameters"][name] for name in NETWORK_SETTINGS})
+        model.on_load_checkpoint(checkpoint)
+        model.load_state_dict(checkpoint["state_dict"])
+        return model
+
     def setup(self, stage: str) -> None:
         require_float32_inputs(self.trainer, "Amounts")
         if stage != "predict":
             import_extra("matplotlib", "formula")  # fail now, not at the first validation
         if stage == "fit":
             samples = self.trainer.datamodule.samples("train")  # type: ignore[attr-defined]
+            if path := self.hparams["teacher"]:
+                teacher = FormulaVAE.restored(checkpoints.load(path)).eval().requires_grad_(False)
+                self.featurizer.load_state_dict(teacher.featurizer.state_dict())
+                self._remember(teacher.compositions)
+                self._teacher = [teacher.to(self.trainer.strategy.root_device)]
             if not len(self.compositions):  # a checkpoint that is being resumed overwrites this
                 self.featurizer.fit(samples)
             self._remember(torch.tensor([x.formula.composition() for x in samples]))
@@ -133,7 +155,7 @@ class FormulaVAE(LightningModule):
         memory = self.memory(z, rebuilt)
         projected = self.decoder.project(memory)
 
-        inputs = self._mixed(_inputs(batch.labels), projected)
+        inputs = self._mixed(shifted(batch.labels), projected)
         samples = self.sample(memory) if self.training and self.reinforcing else None
         with sharing_casts(z.device):
             if self.training:
@@ -141,13 +163,17 @@ class FormulaVAE(LightningModule):
             else:  # these batches are not grouped by length
                 logits = self.decoder.logits(inputs, projected, real=batch.labels >= 0)
             if samples is not None:
-                rescored = self.decoder.logits(_inputs(samples), projected, real=samples >= 0)
+                rescored = self.decoder.logits(shifted(samples), projected, real=samples >= 0)
 
         terms = losses.number_losses(rebuilt, mean, log_variance, batch)
         terms["tokens"] = losses.token_losses(logits, batch)
+        for teacher in self._teacher if self.training else ():
+            taught = teacher.decoder(inputs, teacher.remembered(teacher.encode(batch)))
+            terms["distillation"] = losses.teacher_losses(logits, taught, batch)
         real = batch.line >= 0
         terms = {name: (x * real).sum() / real.sum().clamp(min=1) for name, x in terms.items()}
         terms["loss"] = losses.weighted(terms, self.current_epoch)
+        terms["loss"] += self.hparams["distillation_weight"] * terms.get("distillation", 0)
         if samples is not None:
             terms |= reinforce.policy_terms(rescored, samples, batch.labels)
             terms["loss"] = terms["loss"] + self.hparams["reinforce_weight"] * terms["reinforce"]
@@ -158,7 +184,7 @@ class FormulaVAE(LightningModule):
         """Scheduled sampling's first pass."""
         if not (self.training and self.hparams["scheduled_sampling"] and self.teacher_forcing < 1):
             return inputs
-        predicted = _inputs(self.decoder.logits(inputs, projected).argmax(-1))
+        predicted = shifted(self.decoder.logits(inputs, projected).argmax(-1))
         kept = torch.rand(inputs.shape, device=inputs.device) < self.teacher_forcing
         return inputs.where(kept, predicted)
 
@@ -272,7 +298,7 @@ class FormulaVAE(LightningModule):
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         stored = checkpoints.read_stamp(checkpoint)
-        require("compositions" in stored, "This checkpoint holds no formula VAE.")
+        require("compositions" in stored, NO_VAE)
         names = (*NETWORK_SETTINGS, *(OPTIMIZER_SETTINGS if internals.is_fitting(self) else ()))
         checkpoints.require_unchanged(checkpoint, self, names)
         self._remember(stored["compositions"])
@@ -302,6 +328,6 @@ def _starts(memory: Tensor) -> Tensor:
     return torch.full((len(memory), 1), START, device=memory.device)
 
 
-def _inputs(sequences: Tensor) -> Tensor:
+def shifted(sequences: Tensor) -> Tensor:
     """What precedes each token. Padding becomes PAD, which is 0."""
     return F.pad(sequences[:, :-1].clamp(min=0), (1, 0), value=START)

@@ -7,8 +7,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
 from lit_optim.hardware.device import autocast_dtype, is_cpu
+from lit_optim.models.gpt.network import Transformer
+from lit_optim.nn.distillation import distillation_loss
 
 CPU_CHUNK_LOGITS, GPU_CHUNK_LOGITS = 2**22, 2**28
 SMALLEST_CHUNK = 128  # tokens; with fewer, reading the head outweighs multiplying by it
@@ -42,14 +45,32 @@ class HeadLoss(nn.Module):
         return ((total.log() - chosen) * counted)[:, 0], gradient.to(logits.dtype)
 
 
+def divergence(
+    student: Transformer, hidden: Tensor, teacher: Transformer, states: Tensor, targets: Tensor
+) -> Tensor:
+    """The distillation loss, summed over the tokens that have a target. No logits are kept."""
+
+    def chunk(ours: Tensor, theirs: Tensor, labels: Tensor) -> Tensor:
+        losses = distillation_loss(student.logits(ours), teacher.logits(theirs), temperature=1.0)
+        return (losses * (labels >= 0)).sum()
+
+    pieces = (x.split(_chunk_tokens(student.head.weight)) for x in (hidden, states, targets))
+    sums = [checkpoint(chunk, *piece, use_reentrant=False) for piece in zip(*pieces, strict=True)]
+    return torch.stack(sums).sum()
+
+
+def _chunk_tokens(head: Tensor) -> int:
+    budget = CPU_CHUNK_LOGITS if is_cpu(head.device) else GPU_CHUNK_LOGITS
+    return max(SMALLEST_CHUNK, budget // len(head))
+
+
 class _Chunked(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any, loss: HeadLoss, learning: bool, hidden: Tensor, head: Tensor, targets: Tensor
     ) -> tuple[Tensor, Tensor]:
         dtype = autocast_dtype(hidden.device, head.dtype)
-        budget = CPU_CHUNK_LOGITS if is_cpu(hidden.device) else GPU_CHUNK_LOGITS
-        size = max(SMALLEST_CHUNK, budget // len(head))
+        size = _chunk_tokens(head)
         inputs, weight = hidden.to(dtype), head.to(dtype)
         nats = torch.empty_like(targets, dtype=torch.float32)
         if learning:

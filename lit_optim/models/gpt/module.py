@@ -1,7 +1,7 @@
 """The GPT's LightningModule: loss, bits per byte, optimizer and checkpoints."""
 
 import math
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 import torch
 from lightning.pytorch import LightningModule
@@ -10,10 +10,11 @@ from torch import Tensor
 from lit_optim import internals
 from lit_optim.errors import require, require_positive
 from lit_optim.generation.cache import KVCache
+from lit_optim.hardware.device import compute_dtype
 from lit_optim.models.gpt import tokenizer as tokenizers
 from lit_optim.models.gpt.batches import Batch
-from lit_optim.models.gpt.loss import HeadLoss
-from lit_optim.models.gpt.network import Classic, Modern, Shape
+from lit_optim.models.gpt.loss import HeadLoss, divergence
+from lit_optim.models.gpt.network import Classic, Modern, Shape, Transformer
 from lit_optim.models.gpt.tokenizer import SMALLEST_VOCABULARY, Special, Tokenizer
 from lit_optim.training import checkpoints
 from lit_optim.training.optimizers import CompositeOptimizer, Muon
@@ -45,6 +46,8 @@ class GPT(LightningModule):
         rate_scale: Multiplies every learning rate.
         decay_share: The rates fall linearly to zero over this last share of the run.
         checkpointing: Recompute each block's activations, to save memory.
+        teacher: A GPT's checkpoint to distil. It decides the tokenizer, `vocab_size` and `context`.
+        distillation_weight: The teacher's share of the loss. The text's own tokens have the rest.
     """
 
     def __init__(
@@ -62,10 +65,18 @@ class GPT(LightningModule):
         rate_scale: float = 1.0,
         decay_share: float = 0.2,
         checkpointing: bool = False,
+        teacher: str | None = None,
+        distillation_weight: float = 0.7,
     ) -> None:
         super().__init__()
         require_positive(rate_scale=rate_scale)
         require(0 <= decay_share <= 1, f"decay_share must be from 0 to 1, not {decay_share}.")
+        require(
+            0 <= distillation_weight <= 1, f"distillation_weight cannot be {distillation_weight}."
+        )
+        require(
+            not (teacher and tokenizer), "A student has its teacher's tokenizer; give no other."
+        )
         self.save_hyperparameters()
         self.hparams.update(checkpoints.plain(self.hparams))
         start = checkpoints.load(str(pretrained)) if pretrained else None
@@ -73,17 +84,50 @@ class GPT(LightningModule):
             require("tokenizer" in checkpoints.read_stamp(start), f"{pretrained} holds no GPT.")
             stored = {name: start["hyper_parameters"][name] for name in NETWORK_SETTINGS}
             self.hparams.update(stored, pretrained=None)  # our own checkpoints stand alone
+        self.tokenizer: Tokenizer | None = None
+        self._teacher: list[Transformer] = []  # a list keeps it out of checkpoints and optimizers
+        self._build()
+        if start:
+            self.restore(start)
+
+    def _build(self) -> None:
         shape = complete_shape(**{name: self.hparams[name] for name in Shape._fields})
         self.hparams.update(shape._asdict())
         self.network = {"modern": Modern, "classic": Classic}[self.hparams["architecture"]](shape)
-        self.network.checkpointing = checkpointing
+        self.network.checkpointing = self.hparams["checkpointing"]
         last_ids = range(shape.vocab_size - len(Special), shape.vocab_size)
         self.stop_tokens = [last_ids[Special.BOS], last_ids[Special.ASSISTANT_END]]
         self.context_limit, self.replayable = shape.context, True
         self.loss = HeadLoss(self.network.cap)
-        self.tokenizer: Tokenizer | None = None
-        if start:
-            self.restore(start)
+
+    @classmethod
+    def restored(cls, checkpoint: dict[str, Any]) -> Self:
+        """On the CPU, with a checkpoint's weights and tokenizer."""
+        require("tokenizer" in checkpoints.read_stamp(checkpoint), "This checkpoint holds no GPT.")
+        with torch.device("meta"):
+            model = cls(**{name: checkpoint["hyper_parameters"][name] for name in NETWORK_SETTINGS})
+        model.to_empty(device="cpu").restore(checkpoint)
+        return model
+
+    def setup(self, stage: str) -> None:
+        """The teacher is needed only for training, so a student's checkpoint stands alone."""
+        if stage != "fit" or not self.hparams["teacher"] or self._teacher:
+            return
+        teacher = GPT.restored(checkpoints.load(self.hparams["teacher"])).requires_grad_(False)
+        assert teacher.tokenizer is not None
+        sizes = {name: teacher.hparams[name] for name in ("vocab_size", "context")}
+        if self.tokenizer is not None:
+            require(
+                self.tokenizer.definition == teacher.tokenizer.definition
+                and self.hparams["vocab_size"] == sizes["vocab_size"],
+                "The pretrained student and its teacher have different tokenizers.",
+            )
+        elif any(self.hparams[name] != size for name, size in sizes.items()):
+            self.hparams.update(sizes)
+            self._build()
+        self.tokenizer = self.tokenizer or teacher.tokenizer
+        device, dtype = self.trainer.strategy.root_device, compute_dtype(self.trainer.precision)
+        self._teacher = [teacher.network.to(device, dtype).eval()]
 
     def restore(self, checkpoint: dict[str, Any]) -> None:
         """Take a checkpoint's weights and tokenizer."""
@@ -100,24 +144,29 @@ class GPT(LightningModule):
         return self.network(tokens)
 
     def next_logits(self, tokens: Tensor, cache: KVCache) -> Tensor:
-        return self.network.next_logits(tokens, cache)
+        return self.network.logits(self.network.cached_hidden(tokens, cache)[:, -1])
+
+    def last_logits(self, tokens: Tensor, cache: KVCache) -> Tensor:
+        return self.network.logits(self.network.cached_hidden(tokens, cache))
 
     def nats(self, batch: Batch) -> tuple[Tensor, Tensor, Tensor]:
         """The supervised targets, the loss of each, and the sum."""
-        hidden = self.network.hidden(batch.input_ids, batch.positions).flatten(0, 1)
-        targets = batch.targets.flatten()
-        if batch.supervised < len(targets):  # the count is known, so nothing waits for the device
-            scored = (targets < 0).byte().argsort(stable=True)[: batch.supervised]
-            hidden, targets = hidden.index_select(0, scored), targets[scored]
-        nats, total = self.loss(hidden, self.network.head.weight, targets)
-        return targets, nats, total
+        hidden, targets = _supervised(self.network, batch)
+        return targets, *self.loss(hidden, self.network.head.weight, targets)
 
     def training_step(self, batch: Batch) -> Tensor:
         """Averaged over a step's batches and ranks, this is the mean over its supervised tokens."""
-        targets, _, total = self.nats(batch)
+        hidden, targets = _supervised(self.network, batch)
+        total = self.loss(hidden, self.network.head.weight, targets)[1]
+        terms = {"train/loss": total}
+        for teacher in self._teacher:
+            states = _supervised(teacher, batch)[0]
+            terms["train/distillation"] = divergence(self.network, hidden, teacher, states, targets)
+            total = total.lerp(terms["train/distillation"], self.hparams["distillation_weight"])
         if batch.supervised:  # a part of a split batch has fewer
-            mean = total.detach() / (targets >= 0).sum().clamp(min=1)
-            self.log("train/loss", mean, batch_size=len(batch.targets))
+            count = (targets >= 0).sum().clamp(min=1)
+            means = {name: term.detach() / count for name, term in terms.items()}
+            self.log_dict(means, batch_size=len(batch.targets))
         return total / (len(batch.targets) * batch.per_row)
 
     def on_validation_epoch_start(self) -> None:
@@ -192,6 +241,17 @@ class GPT(LightningModule):
         require("tokenizer" in stored, "This checkpoint holds no GPT.")
         size = checkpoint["hyper_parameters"]["vocab_size"]
         self.tokenizer = Tokenizer(stored["tokenizer"], size, stored["chat"])
+
+
+def _supervised(network: Transformer, batch: Batch) -> tuple[Tensor, Tensor]:
+    """The hidden states that have a target, and those targets."""
+    hidden = network.hidden(batch.input_ids, batch.positions).flatten(0, 1)
+    targets = batch.targets.flatten()
+    if batch.supervised == len(targets):
+        return hidden, targets
+    # The count is known, so nothing waits for the device.
+    scored = (targets < 0).byte().argsort(stable=True)[: batch.supervised]
+    return hidden.index_select(0, scored), targets[scored]
 
 
 def complete_shape(

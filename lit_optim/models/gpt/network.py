@@ -99,7 +99,7 @@ class Transformer(nn.Module):
         raise NotImplementedError
 
     def forward(self, tokens: Tensor) -> Tensor:
-        return capped(self.head(self.hidden(tokens)), self.cap)
+        return self.logits(self.hidden(tokens))
 
     def hidden(self, tokens: Tensor, positions: Tensor | None = None) -> Tensor:
         """`(rows, length, width)`. Wherever `positions` is 0, a new sequence begins."""
@@ -119,11 +119,14 @@ class Transformer(nn.Module):
         """Every block goes through here, so one compiled graph serves them all."""
         return block(x, rotation, functools.partial(kernels.attend, mask=mask, causal=mask is None))
 
-    def next_logits(self, tokens: Tensor, cache: KVCache) -> Tensor:
+    def logits(self, hidden: Tensor) -> Tensor:
+        return capped(self.head(hidden), self.cap)
+
+    def cached_hidden(self, tokens: Tensor, cache: KVCache) -> Tensor:
         x, rotation = self.embed(tokens, cache.positions)
         for depth, block in enumerate(self.blocks):
             x = block(x, rotation, functools.partial(cache.attend, depth))
-        return capped(self.head(self.norm(x[:, -1])), self.cap)
+        return self.norm(x)
 
 
 class Modern(Transformer):

@@ -9,7 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from lit_optim.generation.api import generate
+from lit_optim.generation.api import driver_for, prepare, ready_to_decode
+from lit_optim.generation.loop import decode
 from lit_optim.metrics.answers import answer_f1, answer_match, words
 from lit_optim.models.latent_prompt.frozen import FrozenLM
 from lit_optim.models.latent_prompt.template import MAX_ANSWER_TOKENS, Template
@@ -48,15 +49,28 @@ def transmitted(latent: Tensor, bits: int) -> tuple[Tensor, int]:
 
 def answers(model: FrozenLM, template: Template, prompts: Sequence[Tensor]) -> list[str]:
     """The first line of the greedy continuation of each `(length, width)` prompt."""
-    own = model.model.generation_config.eos_token_id
-    tokens = generate(
-        model.model,
-        inputs_embeds=pad_sequence(list(prompts), batch_first=True),
-        attention_mask=pad_sequence([x.new_ones(len(x)) for x in prompts], batch_first=True),
-        max_new_tokens=MAX_ANSWER_TOKENS + 1,
-        stop_tokens=[template.stop, *([own] if isinstance(own, int) else own or [])],
-        pad_token=template.stop,
-    )
+    if len(prompts) > 1 and all(prompt is prompts[0] for prompt in prompts):
+        return answers(model, template, prompts[:1]) * len(prompts)
+    driver = driver_for(model.model)
+    written: list[list[int]] = [[] for _ in prompts]
+
+    def on_first_line(rows: Tensor, step: int, tokens: Tensor) -> Tensor:
+        for row, token in zip(rows.tolist(), tokens.tolist(), strict=True):
+            written[row].append(token)
+        texts = (template.spell(written[row]).lstrip() for row in rows.tolist())
+        return torch.tensor(["\n" not in text for text in texts], device=rows.device)
+
+    embeddings = pad_sequence(list(prompts), batch_first=True)
+    mask = pad_sequence([x.new_ones(len(x)) for x in prompts], batch_first=True)
+    with ready_to_decode(model.model):
+        tokens = decode(
+            driver,
+            prepare(driver, embeddings, mask, {}),
+            MAX_ANSWER_TOKENS + 1,
+            stop_tokens=[template.stop, *driver.stop_tokens],
+            pad_token=template.stop,
+            goes_on=on_first_line,
+        ).tokens
     return [template.spell(row).strip().partition("\n")[0].strip() for row in tokens.tolist()]
 
 

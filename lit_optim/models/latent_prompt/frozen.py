@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import hashlib
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -13,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 from lit_optim.errors import InputError, import_extra
 from lit_optim.generation.prompts import padded
+from lit_optim.training.cache import weights_digest
 
 
 def pretrained(kind: str, name: str, **options: Any) -> Any:
@@ -39,11 +39,7 @@ class Frozen:
     @functools.cached_property
     def fingerprint(self) -> str:
         """Of the settings and the weights, so a folder that was trained further has another."""
-        digest = hashlib.sha256(self.model.config.to_json_string().encode())
-        for weight in self.model.parameters():
-            bits = torch.atleast_2d(weight).contiguous().view(torch.int16)
-            digest.update(bits.sum(-1, dtype=torch.int16).cpu().numpy())  # exact on any device
-        return digest.hexdigest()
+        return weights_digest(self.model, self.model.config.to_json_string())
 
 
 class FrozenEncoder(Frozen):

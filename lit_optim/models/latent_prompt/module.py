@@ -25,7 +25,7 @@ from lit_optim.models.latent_prompt.template import Template
 from lit_optim.training import checkpoints
 from lit_optim.training.batches import copied
 from lit_optim.training.loading import seeded_generator
-from lit_optim.training.optimizers import adamw_and_muon, cosine_schedule
+from lit_optim.training.optimizers import scheduled_adamw_and_muon
 from lit_optim.training.precision import require_float32_inputs
 from lit_optim.training.ranks import gather
 
@@ -149,16 +149,7 @@ class LatentPrompt(LightningModule):
         return terms["loss"]
 
     def configure_optimizers(self) -> Any:
-        settings = self.hparams
-        optimizer = adamw_and_muon(
-            self,
-            muon=settings["optimizer"] == "muon",
-            lr=settings["learning_rate"],
-            weight_decay=settings["weight_decay"],
-        )
-        steps = self.trainer.estimated_stepping_batches
-        schedule = cosine_schedule(optimizer, settings["warmup_steps"], steps, LAST_RATE_SHARE)
-        return [optimizer], [schedule]
+        return scheduled_adamw_and_muon(self, LAST_RATE_SHARE)
 
     def on_validation_epoch_start(self) -> None:
         self._outcomes: dict[tuple[str, str], list[Outcome]] = defaultdict(list)

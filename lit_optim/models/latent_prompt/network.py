@@ -7,8 +7,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from lit_optim.hardware.device import is_cpu
 from lit_optim.hardware.kernels import attend
 from lit_optim.nn.transformer import merge_heads, split_heads
+
+CPU_PIECE_BYTES = 1024
 
 
 class PostNormLayer(nn.TransformerEncoderLayer):
@@ -61,7 +64,18 @@ class ByteEncoder(nn.Module):
         return self.embedding(text) + torch.cat([phases.sin(), phases.cos()], 1)
 
     def forward(self, text: Tensor, mask: Tensor) -> Tensor:
-        """`text` is `(rows, length)` bytes."""
+        """`text` is `(rows, length)` bytes.
+
+        A CPU takes a few rows at a time, which stay in its cache. Recomputing them for the
+        backward pass then costs less than that saves.
+        """
+        size = max(1, CPU_PIECE_BYTES // text.shape[1]) if is_cpu(text.device) else len(text)
+        if size >= len(text):
+            return self._encode(text, mask)
+        pieces = zip(text.split(size), mask.split(size), strict=True)
+        return torch.cat([checkpoint(self._encode, *x, use_reentrant=False) for x in pieces])
+
+    def _encode(self, text: Tensor, mask: Tensor) -> Tensor:
         x = self.embed(text)
         for layer in self.layers:
             x = (

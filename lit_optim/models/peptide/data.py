@@ -1,22 +1,27 @@
-"""Spectra for the sequencer: simulated along a curriculum, or read from MGF files."""
+"""Spectra for the sequencer: simulated, or read from files."""
 
 import bisect
 import dataclasses
 import functools
 import itertools
 import math
+from collections.abc import Iterable
+from typing import Any, Literal
 
 from lit_optim.callbacks.base import say
 from lit_optim.errors import require, require_positive
+from lit_optim.models.peptide.digest import SHORTEST, Digest
+from lit_optim.models.peptide.realistic import RealisticSimulator
 from lit_optim.models.peptide.simulator import CURRICULUM, Simulator, Stage
 from lit_optim.models.peptide.spectra import Batch
-from lit_optim.models.peptide.spectrum_set import SpectrumFile, load_file, select
+from lit_optim.models.peptide.spectrum_set import SpectrumFile, SpectrumStream, load_file, select
 from lit_optim.training.checkpoints import plain
 from lit_optim.training.datamodule import SeededData
 from lit_optim.training.loading import EvalLoader, TrainLoader, seeded_generator, shuffled_rows
 
 # Evaluation sets are the same for every run, and no training batch is drawn from their streams.
 EVALUATION_STREAMS = {"val": 0, "test": 1, "predict": 2}
+REALISTIC_EPOCH = 10_000  # steps
 
 
 class PeptideData(SeededData):
@@ -29,10 +34,12 @@ class PeptideData(SeededData):
         train_path: A labelled MGF file to train on.
         val_path: A labelled MGF file to validate on.
         test_path: A labelled MGF file to test on.
-        predict_path: An MGF file to sequence.
+        predict_path: An MGF or mzML file to sequence.
         curriculum: Stages of simulation. By default, six stages from clean to noisy.
         eval_size: Spectra in each simulated evaluation set.
         num_workers: Processes that build training batches.
+        simulator: `simple` follows the curriculum. `realistic` imitates an instrument.
+        fasta_path: Proteins whose tryptic peptides the realistic simulator uses, not random ones.
     """
 
     def __init__(
@@ -45,20 +52,26 @@ class PeptideData(SeededData):
         curriculum: list[Stage] | None = None,
         eval_size: int = 2000,
         num_workers: int = 0,
+        simulator: Literal["simple", "realistic"] = "simple",
+        fasta_path: str | None = None,
     ) -> None:
         super().__init__()
         require_positive(batch_size=batch_size, eval_size=eval_size)
         require(num_workers >= 0, f"num_workers cannot be {num_workers}.")
         require(curriculum != [], "curriculum needs at least one stage.")
+        self.realistic = simulator == "realistic"
+        require(not (self.realistic and curriculum), "The realistic simulator has no curriculum.")
+        require(self.realistic or not fasta_path, "fasta_path needs simulator: realistic.")
         self.save_hyperparameters()
         self.adopt_hyperparameters()
         self.stages = [Stage(**stage) for stage in plain(curriculum or CURRICULUM)]
         self.eval_size = eval_size
         self.num_workers = num_workers
         self._files: dict[str, SpectrumFile] = {}
+        self._digest: Digest | None = None
 
     def setup(self, stage: str) -> None:
-        self._files = {}
+        self._files, self._digest = {}, None
         if stage == "fit" and self.paths["train"] and not self.paths["val"]:
             say(self._owner, "There is no val_path, so this run does not validate.")
             self._owner.limit_val_batches = 0
@@ -75,6 +88,10 @@ class PeptideData(SeededData):
             rows = self._file("train").encode(model.table)
             make_batch = functools.partial(_file_batch, rows, self.batch_size, self.seed)
             epoch = math.ceil(len(rows.position) / (self.batch_size * trainer.world_size))
+        elif self.realistic:
+            simulator = self._realistic_simulator(training=True)
+            make_batch = functools.partial(_realistic_batch, simulator, self.batch_size, self.seed)
+            epoch = REALISTIC_EPOCH * trainer.accumulate_grad_batches
         else:
             longest = max(stage.max_length for stage in self.stages)
             require(
@@ -94,25 +111,35 @@ class PeptideData(SeededData):
             dataclasses.replace(stage, steps=1, spectrum_loss=0)
             for stage in (self.stages[0], self.stages[-1])
         )
-        stages = [last] if self.paths["val"] or first == last else [last, first]
+        stages = [last] if self.paths["val"] or self.realistic or first == last else [last, first]
         return [self._eval_loader("val", stage) for stage in stages]
 
     def test_dataloader(self) -> EvalLoader[Batch]:
         return self._eval_loader("test", self.stages[-1])
 
-    def predict_dataloader(self) -> EvalLoader[Batch]:
+    def predict_dataloader(self) -> Iterable[Batch]:
+        if path := self.paths["predict"]:
+            return SpectrumStream(path, self._model.preprocessing, self.batch_size, self._owner)
         return self._eval_loader("predict", self.stages[-1])
 
     @property
     def _simulator(self) -> Simulator:
         return Simulator(self._model.table, self._model.preprocessing)
 
+    def _realistic_simulator(self, training: bool) -> RealisticSimulator:
+        model, peptides = self._model, None
+        require(model.max_length >= SHORTEST, f"max_length must be at least {SHORTEST}.")
+        if path := self.hparams["fasta_path"]:
+            self._digest = self._digest or Digest(path, model.max_length)
+            peptides = self._digest.training if training else self._digest.held_out
+        return RealisticSimulator(model.table, model.preprocessing, model.max_length, peptides)
+
     def _file(self, split: str) -> SpectrumFile:
         if split not in self._files:
             self._files[split] = load_file(
                 self.paths[split],
                 self._model.preprocessing,
-                table=None if split == "predict" else self._model.table,
+                table=self._model.table,
                 max_length=self._model.max_length if split == "train" else math.inf,
             )
             say(self._owner, self._files[split].summary())
@@ -135,9 +162,10 @@ class PeptideData(SeededData):
             )
             if split == "predict":
                 say(self._owner, "There is no predict_path, so simulated spectra are sequenced.")
-            rows = self._simulator(
-                stage, self.eval_size, seeded_generator(EVALUATION_STREAMS[split])
-            )
+            simulate: Any = functools.partial(self._simulator, stage)
+            if self.realistic:
+                simulate = self._realistic_simulator(training=False)
+            rows = simulate(self.eval_size, seeded_generator(EVALUATION_STREAMS[split]))
         make_batch = functools.partial(select, rows)
         return EvalLoader(self._owner, make_batch, len(rows.position), self.batch_size)
 
@@ -147,6 +175,12 @@ def _simulated_batch(
 ) -> Batch:
     ends = list(itertools.accumulate(stage.steps for stage in stages[:-1]))
     return simulator(stages[bisect.bisect(ends, step)], size, seeded_generator(seed, number))
+
+
+def _realistic_batch(
+    simulator: RealisticSimulator, size: int, seed: int, number: int, step: int
+) -> Batch:
+    return simulator(size, seeded_generator(seed, number))
 
 
 def _file_batch(rows: Batch, size: int, seed: int, number: int, step: int) -> Batch:

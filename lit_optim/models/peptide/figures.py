@@ -52,3 +52,11 @@ def refinement_curve(token_acc: Tensor, seq_acc: Tensor) -> Any:
     axes.set(xlabel="refinement step", ylabel="accuracy", xticks=steps, ylim=(-0.02, 1.02))
     axes.legend()
     return figure
+
+
+def coverage_curve(precisions: Any) -> Any:
+    figure = _figure(5, 3.2)
+    axes = figure.subplots()
+    axes.plot([n / len(precisions) for n in range(1, len(precisions) + 1)], precisions)
+    axes.set(xlabel="coverage", ylabel="peptide precision", xlim=(0, 1), ylim=(-0.02, 1.02))
+    return figure

@@ -1,23 +1,14 @@
 """Reading MGF files, through pyteomics."""
 
+import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple, TextIO
+from typing import TextIO
 
 import numpy as np
 
 from lit_optim.errors import InputError, import_extra, require
-
-MAX_RAW_PEAKS = 1_000_000
-
-
-class RawSpectrum(NamedTuple):
-    position: int  # in the file, from 0
-    mz: np.ndarray
-    intensity: np.ndarray
-    precursor_mz: float | None
-    charges: list[int]
-    peptide: str | None
+from lit_optim.models.peptide.spectra import MAX_RAW_PEAKS, RawSpectrum
 
 
 class _Lines:
@@ -59,6 +50,8 @@ class _Lines:
                 yield key
             elif value and key in ("PEPMASS", "CHARGE", "SEQ"):
                 yield f"{key}={value}"
+            elif key == "RTINSECONDS" and (time := re.fullmatch(r"(\d+\.?\d*)(-.*)?", value)):
+                yield f"{key}={time[1]}"  # of a range, the start
         require(not inside, "the file is truncated: its last spectrum has no END IONS")
 
 
@@ -66,7 +59,6 @@ def read_mgf(path: str) -> Iterator[RawSpectrum]:
     """Every spectrum, in file order."""
     mgf = import_extra("pyteomics.mgf", "peptide")
     errors = (ValueError, import_extra("pyteomics.auxiliary", "peptide").PyteomicsError)
-    require(Path(path).is_file(), f"There is no file at {path}.")
     position = 0
     with Path(path).open(encoding="utf-8-sig", errors="replace") as file:
         lines = _Lines(file)
@@ -82,7 +74,9 @@ def read_mgf(path: str) -> Iterator[RawSpectrum]:
                     raise ValueError(f"the peak at {mz[bad][0]} needs an intensity of 0 or more")
                 charges = [int(charge) for charge in params.get("charge", [])]
                 precursor_mz = params.get("pepmass", [None])[0]
-                yield RawSpectrum(position, mz, intensity, precursor_mz, charges, params.get("seq"))
+                seconds = float(params["rtinseconds"]) if "rtinseconds" in params else None
+                facts = (precursor_mz, charges, params.get("seq"), f"index={position}", seconds)
+                yield RawSpectrum(position, mz, intensity, *facts)
                 position += 1
         except errors as error:
             cause = str(getattr(error, "message", error))
@@ -93,4 +87,7 @@ def read_mgf(path: str) -> Iterator[RawSpectrum]:
             raise InputError(
                 f"{path}, spectrum {position}, by line {lines.number}: {cause}."
             ) from error
-    require(position > 0, f"{path} has no BEGIN IONS line. It must be an MGF file, in UTF-8.")
+    require(
+        position > 0,
+        f"{path} has no BEGIN IONS line. It must be an MGF file in UTF-8, or be named .mzML.",
+    )

@@ -141,7 +141,9 @@ class RecursiveSequencer(nn.Module):
         encoded, mask = self.encoder(spectra)
         memory = self.core.project(encoded)
         # Copies, not views, so that every step has the same layout and compiles once.
-        y, z = (start[:slots].repeat(len(encoded), 1, 1) for start in (self.y_start, self.z_start))
+        y, z = (
+            start[:slots].repeat(encoded.shape[0], 1, 1) for start in (self.y_start, self.z_start)
+        )
         guesses = []
         for _ in range(self.supervision_steps):
             y, z = self.refine(y, z, memory, mask)

@@ -4,11 +4,13 @@ import re
 from collections.abc import Iterable, Mapping
 
 import torch
+import torch.nn.functional as F
 
 from lit_optim.errors import InputError, require
 
 # Monoisotopic masses in Da.
 WATER, PROTON, AMMONIA, CARBON_MONOXIDE = 18.01056, 1.00727, 17.02655, 27.99491
+ISOTOPE = 1.00335
 AMINO_ACIDS = {
     "G": 57.021464, "A": 71.037114, "S": 87.032028, "P": 97.052764, "V": 99.068414,
     "T": 101.047670, "C": 103.009185, "L": 113.084064, "I": 113.084064, "N": 114.042927,
@@ -52,6 +54,12 @@ _RESIDUE = re.compile(rf"([A-Za-z])((?:{_MODIFICATION})*)")
 _TOKEN = re.compile(r"([A-Z])(?:\[([^\[\]]+)\])?|\[([^\[\]]+)\]-")
 
 
+def with_ends(tokens: torch.Tensor) -> torch.Tensor:
+    """`(rows, length)` residues and PAD, between SOS and EOS."""
+    lengths = (tokens != PAD).sum(1, keepdim=True)
+    return F.pad(F.pad(tokens, (1, 0), value=SOS), (0, 1), value=PAD).scatter(1, lengths + 1, EOS)
+
+
 class ResidueTable:
     """Maps peptides to tokens and back.
 
@@ -67,6 +75,12 @@ class ResidueTable:
         self.tokens = {name: token for token, name in enumerate(self.names)}
         if "I" in residues and "L" in residues:
             self.tokens["I"] = self.tokens["L"]
+        # What a decoder may choose. This leaves out I, whose token is never a target.
+        self.terminal = torch.tensor([name.endswith("-") for name in self.names])
+        own = [
+            self.tokens[name] == token >= SPECIAL_TOKENS for token, name in enumerate(self.names)
+        ]
+        self.inner = torch.tensor(own) & ~self.terminal
         # Site (a letter, or "" for the N-terminus) -> the shift of each residue at that site.
         self._shifts: dict[str, dict[str, float]] = {}
         self._named = {name.lower(): shift for name, shift in _SHIFT.items()}
@@ -89,9 +103,17 @@ class ResidueTable:
     def __len__(self) -> int:
         return len(self.names)
 
+    def among(self, letters: str) -> torch.Tensor:
+        """For each token, whether it is one of these amino acids, modified or not."""
+        return torch.tensor([name[0] in letters for name in self.names])
+
+    def shift(self, name: str) -> float:
+        """The mass of a residue's modification."""
+        return next(shifts[name] for shifts in self._shifts.values() if name in shifts)
+
     def plain_tokens(self) -> list[int]:
         """For each amino acid, the token that its bare letter stands for."""
-        return [self.tokens[self._resolve(site, "")] for site in self._shifts if site]
+        return [self.tokens[self.resolve(site, "")] for site in self._shifts if site]
 
     def parse(self, peptide: str, fallback: "ResidueTable | None" = None) -> list[str]:
         """The names of a peptide's residues, from any supported spelling.
@@ -105,7 +127,7 @@ class ResidueTable:
         parts += _RESIDUE.findall(match[2])
         names = []
         for part in parts:
-            name = self._resolve(*part) or (fallback and fallback._resolve(*part))
+            name = self.resolve(*part) or (fallback and fallback.resolve(*part))
             if not name:
                 raise InputError(
                     f"{''.join(part)} is not in the residue table; add it to the model's `residues`"
@@ -121,7 +143,7 @@ class ResidueTable:
         """ProForma text of the residues among `tokens`."""
         return "".join(self.names[token] for token in tokens if token >= UNK)
 
-    def _resolve(self, letter: str, modifications: str) -> str:
+    def resolve(self, letter: str, modifications: str) -> str:
         """The name of the residue that matches by mass, or "" if none does."""
         if (letter, modifications) not in self._resolved:
             self._resolved[letter, modifications] = self._match(letter, modifications)

@@ -3,12 +3,11 @@
 from dataclasses import dataclass
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from lit_optim.errors import require, require_positive
 from lit_optim.models.peptide import residues
-from lit_optim.models.peptide.residues import EOS, PAD, PROTON, SOS, WATER, ResidueTable
+from lit_optim.models.peptide.residues import PAD, PROTON, WATER, ResidueTable, with_ends
 from lit_optim.models.peptide.spectra import Batch, Preprocessing
 
 NEUTRAL_LOSSES = ((WATER, "STED"), (residues.AMMONIA, "RKNQ"))
@@ -78,10 +77,7 @@ class Simulator:
         self.table = table
         self.preprocessing = preprocessing
         self.alphabet = torch.tensor(table.plain_tokens())
-        self.losses = [
-            (mass, torch.tensor([name[0] in letters for name in table.names]))
-            for mass, letters in NEUTRAL_LOSSES
-        ]
+        self.losses = [(mass, table.among(letters)) for mass, letters in NEUTRAL_LOSSES]
 
     def __call__(self, stage: Stage, size: int, generator: torch.Generator) -> Batch:
         def uniform(*shape: int) -> Tensor:
@@ -125,5 +121,4 @@ class Simulator:
         charge = 2 + (uniform() >= 0.7).long()
 
         spectra = self.preprocessing.apply(mz, intensity, mass / charge + PROTON, charge)
-        targets = F.pad(F.pad(tokens, (1, 0), value=SOS), (0, 1)).scatter(1, length + 1, EOS)
-        return Batch(spectra, targets, torch.arange(size), stage.spectrum_loss)
+        return Batch(spectra, with_ends(tokens), torch.arange(size), stage.spectrum_loss)

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -10,6 +11,28 @@ from lit_optim.errors import require, require_positive
 from lit_optim.models.peptide.residues import PROTON
 
 MAX_CHARGE = 6
+MAX_RAW_PEAKS = 1_000_000
+
+
+class RawSpectrum(NamedTuple):
+    position: int  # in the file, from 0
+    mz: np.ndarray
+    intensity: np.ndarray
+    precursor_mz: float | None
+    charges: list[int]
+    peptide: str | None
+    reference: str  # as mzTab's `spectra_ref` names it
+    retention_sec: float | None
+    unusable: str | None = None  # why
+
+
+@dataclass
+class Source:
+    """What a report says about a spectrum."""
+
+    reference: str
+    precursor_mz: float | None
+    retention_sec: float | None
 
 
 class Spectra(NamedTuple):
@@ -27,6 +50,7 @@ class Batch(NamedTuple):
     targets: Tensor  # (batch, slots): SOS, residues, EOS, then PAD
     position: Tensor  # (batch,), in the input; -1 for a row that only evens out the ranks
     spectrum_loss_weight: float = 0.0
+    sources: tuple[Source, ...] = ()
 
 
 @dataclass

@@ -1,19 +1,31 @@
-"""A fixed set of preprocessed spectra in memory, and how a file becomes one."""
+"""How a file becomes preprocessed spectra: a set in memory, or a stream of batches."""
 
+import itertools
 import math
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import numpy as np
 import torch
 import torch.nn.functional as F
+from lightning.pytorch import Trainer
 from torch import Tensor
 
+from lit_optim.callbacks.base import say
 from lit_optim.errors import InputError, require
-from lit_optim.models.peptide.mgf import RawSpectrum, read_mgf
+from lit_optim.models.peptide.mgf import read_mgf
+from lit_optim.models.peptide.mzml import read_mzml
 from lit_optim.models.peptide.residues import PAD, USUAL_RESIDUES, ResidueTable
-from lit_optim.models.peptide.spectra import MAX_CHARGE, Batch, Preprocessing, Spectra
+from lit_optim.models.peptide.spectra import (
+    MAX_CHARGE,
+    Batch,
+    Preprocessing,
+    RawSpectrum,
+    Source,
+    Spectra,
+)
 
 CHUNK_PEAKS = 200_000  # raw peaks, padding included, that are preprocessed together
 
@@ -29,8 +41,7 @@ class SpectrumFile:
     skipped: Counter[str] = field(default_factory=Counter)
 
     def summary(self) -> str:
-        text = f"{self.path}: {len(self.positions):,} spectra"
-        return f"{text}; skipped {_by_reason(self.skipped)}." if self.skipped else f"{text}."
+        return _summary(self.path, len(self.positions), self.skipped)
 
     def encode(self, table: ResidueTable) -> Batch:
         """The whole file as one batch, with as many slots as its longest peptide needs."""
@@ -46,6 +57,7 @@ def select(batch: Batch, rows: Tensor) -> Batch:
         Spectra(*(column[rows] for column in batch.spectra)),
         batch.targets[rows],
         batch.position[rows].where(rows >= 0, -1),
+        sources=tuple(batch.sources[row] for row in rows.tolist()) if batch.sources else (),
     )
 
 
@@ -60,42 +72,100 @@ def load_file(
     peptides: dict[int, list[str]] = {}
     usual = ResidueTable(USUAL_RESIDUES)
 
+    def objection(raw: RawSpectrum) -> str | None:
+        reason = _reason_to_skip(raw, labelled=table is not None)
+        if not reason and table is not None:
+            peptides[raw.position] = _parse(path, raw, table, usual)
+            if len(peptides[raw.position]) > max_length:
+                return f"longer than the model's max_length of {max_length}"
+        return reason
+
+    whole = _joined(
+        [x._replace(sources=()) for x in _parts(path, preprocessing, objection, skipped)]
+    )
+    labels = [peptides[position] for position in whole.position.tolist()] if table else []
+    return SpectrumFile(path, whole.spectra, whole.position, labels, skipped)
+
+
+@dataclass
+class SpectrumStream:
+    """A file's usable spectra, a batch at a time. Ranks take turns, with as many batches each."""
+
+    path: str
+    preprocessing: Preprocessing
+    batch_size: int
+    trainer: Trainer
+
+    def __iter__(self) -> Iterator[Batch]:
+        skipped: Counter[str] = Counter()
+        size, ranks, count = self.batch_size, self.trainer.world_size, 0
+        parts = _parts(self.path, self.preprocessing, _reason_to_skip, skipped)
+        rows = ((part, row) for part in parts for row in range(len(part.position)))
+        for turn in itertools.batched(rows, size * ranks):
+            count += len(turn)
+            own = turn[self.trainer.global_rank * size :][:size] or [(turn[0][0], -1)]
+            runs = (list(run) for _, run in itertools.groupby(own, lambda pair: id(pair[0])))
+            yield _joined(
+                [select(run[0][0], torch.tensor([row for _, row in run])) for run in runs]
+            )
+        say(self.trainer, _summary(self.path, count, skipped))
+
+
+def _parts(
+    path: str,
+    preprocessing: Preprocessing,
+    objection: Callable[[RawSpectrum], str | None],
+    skipped: Counter[str],
+) -> Iterator[Batch]:
+    """The usable spectra in pieces, without targets. The others are counted in `skipped`."""
+    require(Path(path).is_file(), f"There is no file at {path}.")
+
     def usable() -> Iterator[RawSpectrum]:
-        for raw in read_mgf(path):
-            reason = _reason_to_skip(raw, labelled=table is not None)
-            if not reason and table is not None:
-                peptides[raw.position] = _parse(path, raw, table, usual)
-                if len(peptides[raw.position]) > max_length:
-                    reason = f"longer than the model's max_length of {max_length}"
-            if reason:
+        for raw in (read_mzml if path.lower().endswith(".mzml") else read_mgf)(path):
+            if reason := objection(raw):
                 skipped[reason] += 1
             else:
                 yield raw
 
-    parts, positions = [], []
+    found = False
     for chunk in _chunks(usable()):
         spectra = _preprocess(chunk, preprocessing)
-        enough = spectra.mask.sum(1) >= preprocessing.min_peaks
-        if too_few := int((~enough).sum()):
+        enough = (spectra.mask.sum(1) >= preprocessing.min_peaks).nonzero()[:, 0]
+        if too_few := len(chunk) - len(enough):
             skipped[f"with fewer than {preprocessing.min_peaks} usable peaks"] += too_few
-        parts.append([column[enough] for column in spectra])
-        positions += [
-            raw.position for raw, keep in zip(chunk, enough.tolist(), strict=True) if keep
-        ]
-    require(bool(positions), f"{path} has no usable spectrum: {_by_reason(skipped)}.")
+        positions = torch.tensor([raw.position for raw in chunk])
+        sources = tuple(Source(x.reference, x.precursor_mz, x.retention_sec) for x in chunk)
+        found |= bool(len(enough))
+        yield select(
+            Batch(spectra, positions.new_zeros(len(chunk), 0), positions, 0.0, sources), enough
+        )
+    require(found, f"{path} has no usable spectrum: {_by_reason(skipped)}.")
 
-    spectra = Spectra(*(torch.cat(column) for column in zip(*parts, strict=True)))
+
+def _joined(parts: list[Batch]) -> Batch:
+    """As one batch, without the columns that no spectrum fills."""
+    spectra = Spectra(*map(torch.cat, zip(*(part.spectra for part in parts), strict=True)))
     peaks = int(spectra.mask.sum(1).max())
-    spectra = Spectra(*(column[:, :peaks] if column.ndim == 2 else column for column in spectra))
-    labels = [peptides[position] for position in positions] if table is not None else []
-    return SpectrumFile(path, spectra, torch.tensor(positions), labels, skipped)
+    return Batch(
+        Spectra(*(column[:, :peaks] if column.ndim == 2 else column for column in spectra)),
+        torch.cat([part.targets for part in parts]),
+        torch.cat([part.position for part in parts]),
+        sources=tuple(source for part in parts for source in part.sources),
+    )
+
+
+def _summary(path: str, count: int, skipped: Counter[str]) -> str:
+    text = f"{path}: {count:,} spectra"
+    return f"{text}; skipped {_by_reason(skipped)}." if skipped else f"{text}."
 
 
 def _by_reason(skipped: Counter[str]) -> str:
     return ", ".join(f"{count:,} {reason}" for reason, count in skipped.most_common())
 
 
-def _reason_to_skip(raw: RawSpectrum, labelled: bool) -> str | None:
+def _reason_to_skip(raw: RawSpectrum, labelled: bool = False) -> str | None:
+    if raw.unusable:
+        return raw.unusable
     if labelled and not raw.peptide:
         return "without a label (SEQ=)"
     if raw.precursor_mz is None or not 0 < raw.precursor_mz < math.inf:
@@ -133,6 +203,7 @@ def _preprocess(chunk: list[RawSpectrum], preprocessing: Preprocessing) -> Spect
     peaks = np.zeros((2, len(chunk), max(1, *(len(raw.mz) for raw in chunk))))
     for row, raw in enumerate(chunk):
         peaks[:, row, : len(raw.mz)] = raw.mz, raw.intensity
+    peaks[:, ~np.isfinite(peaks).all(0) | (peaks[1] < 0)] = 0
     mz, intensity = F.pad(
         torch.from_numpy(peaks), (0, max(0, preprocessing.max_peaks - peaks.shape[2]))
     )

@@ -1,0 +1,1 @@
+"""Writing networks as ONNX, quantising them, and running them in onnxruntime."""

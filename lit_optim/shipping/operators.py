@@ -1,0 +1,27 @@
+"""Operators that torch's ONNX exporter lacks."""
+
+from typing import Any
+
+import torch
+from onnx import TensorProto
+from onnxscript import opset18 as op
+
+
+def _searchsorted(points: Any, queries: Any, out_int32: bool = False, right: bool = False) -> Any:
+    """The count of the points that lie below each query."""
+    below = op.LessOrEqual if right else op.Less
+    counted = below(op.Unsqueeze(points, [-2]), op.Unsqueeze(queries, [-1]))
+    total = op.ReduceSum(op.Cast(counted, to=TensorProto.FLOAT), [-1], keepdims=0)
+    return op.Cast(total, to=TensorProto.INT64)
+
+
+def _stable_sort(x: Any, stable: bool = True, dim: int = -1, descending: bool = False) -> Any:
+    """ONNX's TopK keeps equal values in their order."""
+    size = op.Gather(op.Shape(x), op.Constant(value_ints=[dim]))
+    return op.TopK(x, size, axis=dim, largest=descending, sorted=True)
+
+
+TRANSLATIONS: dict[Any, Any] = {
+    torch.ops.aten.searchsorted.Tensor: _searchsorted,
+    torch.ops.aten.sort.stable: _stable_sort,
+}
