@@ -42,7 +42,8 @@ def export(ckpt_path: str, output: Path, int8: bool, val_path: str | None) -> No
     model = next((MODELS[key] for key in checkpoints.read_stamp(checkpoint) if key in MODELS), None)
     require(bool(model), f"{ckpt_path} holds no peptide sequencer, formula VAE or GPT.")
     exporter = importlib.import_module(f"lit_optim.models.{model}.exporting")
-    shipment = exporter.shipment(checkpoint, val_path, with_data=int8)
+    with graphs.quiet():
+        shipment = exporter.shipment(checkpoint, val_path, with_data=int8)
     del checkpoint
 
     output.mkdir(parents=True, exist_ok=True)

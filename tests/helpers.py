@@ -15,7 +15,9 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from benchmarks.common import BARE, DATA
 from lit_optim.callbacks.base import Callback
+from lit_optim.cli import main
 
+LAST = "lightning_logs/version_0/checkpoints/last.ckpt"
 ROOT = Path(__file__).parents[1]
 accelerator = "cpu"  # the `device` fixture changes it
 TINY_PEPTIDE = {
@@ -210,3 +212,24 @@ BATCH_FORMS = {
     "namedtuple": NamedPair,
     "named pairs": lambda x, y: [("x", x), ("y", y)],
 }
+
+
+def small_flags(recipe):
+    """For one quick step of a recipe. Any files that it needs are made."""
+    small = ["--data.batch_size=2", "--trainer.max_steps=1", "--trainer.accelerator=cpu"]
+    if recipe.startswith("gpt"):  # their real sizes are checked without training
+        small += ["--model.depth=1", "--model.context=32", "--model.vocab_size=300"]
+        small += ["--model.heads=2", "--model.kv_heads=1", "--data.length=32"]
+    if recipe == "gpt_sft":
+        main(["fit", "--config", "gpt_quick", *small, "--trainer.default_root_dir=first"])
+        Path("chats.jsonl").write_text('{"prompt": "ping", "answer": "pong"}\n' * 40)
+        small += [f"--model.pretrained=first/{LAST}", "--data.train_path=chats.jsonl"]
+    if recipe.endswith("distill"):
+        first = [recipe.replace("distill", "quick"), "--trainer.default_root_dir=first"]
+        main(["fit", "--config", *first, *small])
+        small += [f"--model.teacher=first/{LAST}"]
+    if recipe.startswith("latent"):
+        from tests.models.latent_prompt.tiny import save_models  # slow to import
+
+        small += [f"--model.models=[{save_models(Path())}/base]", "--data.eval_size=2"]
+    return small

@@ -16,7 +16,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from lit_optim.cli import main
 from lit_optim.hardware import device
 from lit_optim.runs.arguments import recipes
-from tests.helpers import ROOT, TINY_PEPTIDE, assert_identical, shared_file
+from tests.helpers import ROOT, TINY_PEPTIDE, assert_identical, shared_file, small_flags
 from tests.models.latent_prompt.tiny import save_models
 
 LAST = "lightning_logs/version_0/checkpoints/last.ckpt"
@@ -141,16 +141,7 @@ def test_a_checkpoint_cannot_choose_what_is_imported(run, capsys, monkeypatch, n
 @pytest.mark.parametrize("recipe", recipes())
 def test_every_recipe_starts_on_a_cpu_without_bfloat16(recipe, monkeypatch, caplog):
     monkeypatch.setattr(device, "has_fast_bfloat16", lambda _: False)
-    small = ["--data.batch_size=2", "--trainer.max_steps=1", "--trainer.accelerator=cpu"]
-    if recipe.startswith("gpt"):  # their real sizes are checked without training
-        small += ["--model.depth=1", "--model.context=32", "--model.vocab_size=300"]
-        small += ["--model.heads=2", "--model.kv_heads=1", "--data.length=32"]
-    if recipe == "gpt_sft":
-        main(["fit", "--config", "gpt_quick", *small, "--trainer.default_root_dir=first"])
-        Path("chats.jsonl").write_text('{"prompt": "ping", "answer": "pong"}\n' * 40)
-        small += [f"--model.pretrained=first/{LAST}", "--data.train_path=chats.jsonl"]
-    if recipe.startswith("latent"):
-        small += [f"--model.models=[{save_models(Path())}/base]", "--data.eval_size=2"]
+    small = small_flags(recipe)
     with torch.compiler.set_stance("force_eager"):
         main(["fit", "--config", recipe, *small])
     asked = yaml.safe_load(recipes()[recipe].read_text())["trainer"]["precision"]

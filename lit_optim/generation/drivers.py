@@ -34,6 +34,7 @@ class Driver:
         require(callable(model), f"A {type(model).__name__} is neither a model nor a function.")
         self.model = model
         self.caches = hasattr(model, "next_logits")
+        self.causal = True
         self.checks_guesses = hasattr(model, "last_logits")
         self.limit: int | None = getattr(model, "context_limit", None)
         self.stop_tokens: list[int] = list(getattr(model, "stop_tokens", []))

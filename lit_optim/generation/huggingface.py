@@ -60,7 +60,7 @@ class Causal(Driver):
         self.caches = self.cache_argument in self.takes and all(
             type(layer) in ATTENTION_LAYERS for layer in layers
         )
-        self.checks_guesses = self.caches and not model.config.is_encoder_decoder
+        self.causal, self.checks_guesses = not model.config.is_encoder_decoder, True
         self.limit = getattr(model.config.get_text_config(), "max_position_embeddings", None)
         stops = model.generation_config.eos_token_id
         self.stop_tokens = [stops] if isinstance(stops, int) else list(stops or [])

@@ -60,7 +60,9 @@ class Speculator(Stepper):
         sampling: Sampling,
     ) -> None:
         require(
-            guesser.caches and target.checks_guesses and not prompts.tokens.is_floating_point(),
+            all(x.caches and x.causal for x in (target, guesser))
+            and target.checks_guesses
+            and not prompts.tokens.is_floating_point(),
             "A draft needs token ids, and two causal models that use the cache. If the target is "
             "your own, it also needs `last_logits`.",
         )

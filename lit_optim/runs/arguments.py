@@ -12,23 +12,23 @@ from lit_optim.training import checkpoints
 HYPERPARAMETER_KEYS = {"model": "hyper_parameters", "data": "datamodule_hyper_parameters"}
 
 
-def recipes() -> dict[str, Path]:
+def recipes(pattern: str = "*.yaml") -> dict[str, Path]:
     """The shipped recipes: inside the package in a wheel, and beside it in a clone."""
     package = Path(__file__).parents[1]
     folder = package / "configs" if (package / "configs").is_dir() else package.parent / "configs"
-    return {path.stem: path for path in sorted(folder.glob("*.yaml"))}
+    return {path.stem: path for path in sorted(folder.glob(pattern))}
 
 
 def find_config(value: str) -> str:
     """`value` itself if it is a file, a URL or inline YAML; otherwise the recipe of that name."""
     if ":" in value or Path(value).expanduser().exists():
         return value
-    name = value.removesuffix(".yaml")
+    name, shipped = value.removesuffix(".yaml"), recipes("**/*.yaml")  # overlays too
     require(
-        name in recipes(),
-        f"There is no file or recipe {value}. The recipes are: {', '.join(recipes())}.",
+        name in shipped,
+        f"There is no file or recipe {value}. The recipes are: {', '.join(shipped)}.",
     )
-    return str(recipes()[name])
+    return str(shipped[name])
 
 
 def complete(args: list[str]) -> list[str]:
@@ -44,7 +44,7 @@ def complete(args: list[str]) -> list[str]:
             args[place] = find_config(argument)
         elif argument.startswith("--config="):
             args[place] = f"--config={find_config(argument.removeprefix('--config='))}"
-    if found.ckpt_path in (None, "null"):
+    if found.ckpt_path in (None, "null") or (args[0] == "fit" and means_newest(found.ckpt_path)):
         return args
 
     settings = stored_settings(checkpoints.load(found.ckpt_path))
@@ -54,6 +54,15 @@ def complete(args: list[str]) -> list[str]:
         require(config.is_file(), f"To resume, pass the run's --config too: {config} is missing.")
         first.append(f"--config={config}")
     return [args[0], *first, *args[1:]]
+
+
+def means_newest(ckpt_path: Any) -> bool:
+    return str(ckpt_path) == "last" and not Path("last").is_file()
+
+
+def newest_checkpoint(root: str | None) -> str | None:
+    found = Path(root or ".").expanduser().glob("lightning_logs/*/checkpoints/last.ckpt")
+    return max(map(str, found), key=lambda path: Path(path).stat().st_mtime, default=None)
 
 
 def run_folder(ckpt_path: str) -> Path:

@@ -12,7 +12,7 @@ from torch import OutOfMemoryError
 
 from lit_optim.errors import InputError, require
 from lit_optim.hardware.memory import keep_freed_memory
-from lit_optim.runs.arguments import complete, root_cause
+from lit_optim.runs.arguments import complete, means_newest, newest_checkpoint, root_cause
 from lit_optim.runs.record import RunRecord
 from lit_optim.runs.trainer_defaults import trainer_overrides
 
@@ -51,6 +51,12 @@ class CLI(LightningCLI):
 
     def _parse_ckpt_path(self) -> None:
         """`complete` has done this already, in a way that lets explicit flags win."""
+
+    def before_instantiate_classes(self) -> None:
+        """`fit --ckpt_path last` is one command line for a job's first start and its restarts."""
+        settings = self.config[str(self.subcommand)]
+        if self.subcommand == "fit" and means_newest(settings.ckpt_path):
+            settings.ckpt_path = newest_checkpoint(settings.trainer.default_root_dir)
 
     def instantiate_classes(self) -> None:
         try:

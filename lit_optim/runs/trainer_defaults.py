@@ -13,6 +13,8 @@ from lit_optim.hardware.device import default_device, usable_precision
 from lit_optim.runs.arguments import run_folder
 from lit_optim.training.checkpoints import StreamingIO
 
+WHOLE = ("DDPStrategy", "ShardedDDP")  # strategies whose checkpoint is one plain file
+
 
 def trainer_overrides(
     config: dict[str, Any], command: str, ckpt_path: str | None
@@ -21,7 +23,8 @@ def trainer_overrides(
     overrides = {"callbacks": _callbacks(config)}
     if config["logger"] in (None, True) and not config["barebones"]:
         overrides["logger"] = _logger(config, ckpt_path if command == "fit" else None)
-    if not config["plugins"] and config["strategy"] in ("auto", "ddp"):
+    strategy = config["strategy"]
+    if not config["plugins"] and (strategy in ("auto", "ddp") or type(strategy).__name__ in WHOLE):
         overrides["plugins"] = [StreamingIO()]
     device = torch.device("cpu") if config["accelerator"] == "cpu" else default_device()
     asked = str(config["precision"])

@@ -89,7 +89,7 @@ def write(graph: Graph, path: Path) -> float:
 
     example = graph.examples[0]
     shapes = [{n: axis for n, axis in enumerate(graph.axes[name]) if axis} for name in example]
-    with _quiet():
+    with quiet():
         program = torch.onnx.export(
             _Positional(graph).eval(),
             tuple(tensor.clone() for tensor in example.values()),
@@ -126,7 +126,7 @@ def _difference(path: Path, actual: Tensors, expected: Tensors) -> float:
 
 def quantize(source: Path, target: Path) -> None:
     """Matrices get 8-bit weights, and each row of their input is rounded to 8 bits as it comes."""
-    with _quiet():
+    with quiet():
         tools: Any = import_extra("onnxruntime.quantization.matmul_nbits_quantizer", "export")
         quantizer = tools.MatMulNBitsQuantizer(
             str(source), bits=8, block_size=INT8_BLOCK, is_symmetric=True, accuracy_level=4
@@ -136,7 +136,7 @@ def quantize(source: Path, target: Path) -> None:
 
 
 @contextlib.contextmanager
-def _quiet() -> Iterator[None]:
+def quiet() -> Iterator[None]:
     before = logging.root.manager.disable
     logging.disable(logging.WARNING)
     try:

@@ -1,5 +1,7 @@
-"""Operators that torch's ONNX exporter lacks."""
+"""Operators that torch's ONNX exporter lacks, or writes in a form that does not serve."""
 
+import operator
+import sys
 from typing import Any
 
 import torch
@@ -21,7 +23,20 @@ def _stable_sort(x: Any, stable: bool = True, dim: int = -1, descending: bool = 
     return op.TopK(x, size, axis=dim, largest=descending, sorted=True)
 
 
+def _linear(x: Any, weight: Any, bias: Any = None) -> Any:
+    """Always a MatMul, since onnxruntime's quantiser passes over a Gemm."""
+    product = op.MatMul(x, op.Transpose(weight, perm=[1, 0]))
+    return product if bias is None else op.Add(product, bias)
+
+
+def _at_most(size: Any, bound: Any) -> Any:
+    """Torch's bounds on sizes that depend on the data can pass 64 bits."""
+    return op.LessOrEqual(size, min(bound, sys.maxsize) if isinstance(bound, int) else bound)
+
+
 TRANSLATIONS: dict[Any, Any] = {
+    operator.le: _at_most,
+    torch.ops.aten.linear.default: _linear,
     torch.ops.aten.searchsorted.Tensor: _searchsorted,
     torch.ops.aten.sort.stable: _stable_sort,
 }

@@ -18,11 +18,9 @@ def cache_folder() -> Path:
 
 
 def weights_digest(model: nn.Module, settings: str) -> str:
-    """From each row's sum of bits, which is quick and the same on any device."""
     digest = hashlib.sha256(settings.encode())
     for weight in model.parameters():
-        bits = torch.atleast_2d(weight.detach()).contiguous().view(torch.int16)
-        digest.update(bits.sum(-1, dtype=torch.int16).cpu().numpy())
+        digest.update(weight.detach().cpu().flatten().view(torch.uint8).numpy().data)
     return digest.hexdigest()[:32]
 
 

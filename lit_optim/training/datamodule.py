@@ -1,10 +1,13 @@
 """What the models' DataModules share."""
 
 import os
+from collections.abc import Callable
 from typing import Any
 
 from lightning.pytorch import LightningDataModule, LightningModule, Trainer
 
+from lit_optim import internals
+from lit_optim.training.loading import TrainLoader
 from lit_optim.errors import InputError
 from lit_optim.training.checkpoints import plain, settings
 
@@ -33,12 +36,24 @@ class SeededData(ModelData):
             split: self.hparams[f"{split}_path"] for split in ("train", "val", "test", "predict")
         }
         self.seed = int(os.environ.get("PL_GLOBAL_SEED", 0))
+        self.first = 0
 
     def state_dict(self) -> dict[str, Any]:
-        return {"seed": self.seed}
+        done, ranks = internals.batches_done(self._owner), self._owner.world_size
+        return {"seed": self.seed, "first": self.first + done * ranks, "done": done}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self.seed = state_dict["seed"]
+        """With another number of ranks, the run still goes on at the first batch that it lacks."""
+        self.seed, done = state_dict["seed"], state_dict.get("done", 0)
+        self.first = state_dict.get("first", 0) - done * self._owner.world_size
+
+    def train_loader[BatchT](
+        self, make_batch: Callable[[int, int], BatchT], epoch_batches: int, **options: Any
+    ) -> TrainLoader[BatchT]:
+        workers = self.hparams.get("num_workers", 0)
+        return TrainLoader(
+            self._owner, make_batch, epoch_batches, workers, first=self.first, **options
+        )
 
 
 def held_out_batches(

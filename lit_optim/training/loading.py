@@ -158,6 +158,7 @@ class TrainLoader[BatchT]:
             one long epoch, so that workers start once and the progress bar covers the run.
         workers: Loader processes.
         keep_epochs: Never make one long epoch, as the model's schedules go by epochs.
+        first: Added to each batch's number.
     """
 
     def __init__(
@@ -167,12 +168,14 @@ class TrainLoader[BatchT]:
         epoch_batches: int,
         workers: int = 0,
         keep_epochs: bool = False,
+        first: int = 0,
     ) -> None:
         self.trainer = trainer
         self.make_batch = make_batch
         self.epoch_batches = epoch_batches
         self.workers = workers
         self.keep_epochs = keep_epochs
+        self.first = first
 
     def __len__(self) -> int:
         by_steps = self.trainer.max_steps > 0 and self.trainer.max_epochs in (None, -1)
@@ -186,7 +189,7 @@ class TrainLoader[BatchT]:
         done, step = internals.batches_done(trainer), trainer.global_step
         keys = (
             (
-                (done + n) * trainer.world_size + trainer.global_rank,
+                self.first + (done + n) * trainer.world_size + trainer.global_rank,
                 step + n // trainer.accumulate_grad_batches,
             )
             for n in range(len(self) - internals.batches_done_this_epoch(trainer))

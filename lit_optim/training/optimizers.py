@@ -6,11 +6,12 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from lightning.pytorch import LightningModule
+from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from lit_optim.hardware.device import has_fast_bfloat16
+from lit_optim.namespaces import kinds
 
 
 class CompositeOptimizer(Optimizer):
@@ -23,17 +24,25 @@ class CompositeOptimizer(Optimizer):
     def __init__(self, parts: Sequence[Optimizer]) -> None:
         self.parts = list(parts)
         super().__init__([group for part in parts for group in part.param_groups], {})
-        self._share()
+        self.adopt(self.param_groups, self.state)
 
-    def _share(self) -> None:
-        groups = iter(self.param_groups)
+    def adopt(self, param_groups: list[dict[str, Any]], state: Any) -> None:
+        self.param_groups, self.state, groups = param_groups, state, iter(param_groups)
         for part in self.parts:
             part.param_groups = [next(groups) for _ in part.param_groups]
-            part.state = self.state
+            part.state = state
+
+    def for_trainer(self, trainer: Trainer) -> Optimizer:
+        """Itself, or under `ShardedDDP` its sharded form."""
+        if "ShardedDDP" not in kinds(trainer.strategy):
+            return self
+        from lit_optim.training.sharding import ShardedOptimizer  # slow to import
+
+        return ShardedOptimizer(self)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         super().load_state_dict(state_dict)
-        self._share()
+        self.adopt(self.param_groups, self.state)
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         with torch.enable_grad():
@@ -126,7 +135,9 @@ def scheduled_adamw_and_muon(model: LightningModule, floor: float = 0.01) -> Any
     """For `configure_optimizers`, from four of the model's hyperparameters."""
     settings, steps = model.hparams, model.trainer.estimated_stepping_batches
     rates = {"lr": settings["learning_rate"], "weight_decay": settings["weight_decay"]}
-    optimizer = adamw_and_muon(model, settings["optimizer"] == "muon", **rates)
+    optimizer = adamw_and_muon(model, settings["optimizer"] == "muon", **rates).for_trainer(
+        model.trainer
+    )
     return [optimizer], [cosine_schedule(optimizer, settings["warmup_steps"], steps, floor)]
 
 

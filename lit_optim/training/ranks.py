@@ -8,6 +8,7 @@ import threading
 import time
 import uuid
 from collections.abc import Callable, Iterator
+from types import SimpleNamespace
 from typing import Any
 from unittest import mock
 
@@ -45,9 +46,9 @@ def alone(trainer: Trainer) -> contextlib.AbstractContextManager[None]:
     """Collectives return at once, and a gather sees this rank's value on every rank."""
 
     @torch.no_grad()
-    def echo(name: str, *args: Any, **kwargs: Any) -> None:
+    def echo(name: str, *args: Any, **kwargs: Any) -> Any:
         if not name.startswith("all_gather"):
-            return
+            return SimpleNamespace(wait=lambda: True) if kwargs.get("async_op") else None
         outputs, value, *_ = (*args, *kwargs.values())
         if name == "all_gather":
             for output in outputs:
@@ -56,6 +57,7 @@ def alone(trainer: Trainer) -> contextlib.AbstractContextManager[None]:
             outputs.view(trainer.world_size, -1).copy_(value.reshape(1, -1))
         elif name == "all_gather_object":
             outputs[:] = [value] * len(outputs)
+        return None
 
     return without_collectives(trainer, echo)
 

@@ -32,12 +32,15 @@ class Tiny(nn.Module):
         return self.head(self.hidden(tokens, positions, attend, memory))
 
     def next_logits(self, tokens, cache):
+        return self.last_logits(tokens, cache)[:, -1]
+
+    def last_logits(self, tokens, cache):
         positions, memory = cache.positions, None
         if self.fault == "position" and tokens.shape[1] == 1:
             positions = (positions - 1).clamp(min=0)
         if "memory" in cache.context:
             memory = cache.once("cross", lambda: self.cross.project(cache.context["memory"]))
-        return self.head(self.hidden(tokens, positions, cache.attend, memory)[:, -1])
+        return self.head(self.hidden(tokens, positions, cache.attend, memory))
 
     def hidden(self, tokens, positions, attend, memory):
         x = (tokens if tokens.is_floating_point() else self.embed(tokens)) + self.position(

@@ -70,8 +70,8 @@ class FormulaData(SeededData):
         lengths = (whole.labels >= 0).sum(1)
         rows = GroupedRows(lengths, self.seed, self.batch_size)
         epoch = math.ceil(len(lengths) / (self.batch_size * self._owner.world_size))
-        return TrainLoader(
-            self._owner, lambda number, _: select(whole, rows(number)), epoch, keep_epochs=True
+        return self.train_loader(
+            lambda number, _: select(whole, rows(number)), epoch, keep_epochs=True
         )
 
     def val_dataloader(self) -> EvalLoader[Batch]:

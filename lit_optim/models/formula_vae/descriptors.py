@@ -68,7 +68,7 @@ def describe(table: Tensor, elements: Tensor, fractions: Tensor) -> Tensor:
     negativity, pairs = values[..., :1], weights * weights.mT
     ionic = (1 - torch.exp(-((negativity - negativity.mT) ** 2) / 4)) * (pairs > 0)  # Pauling's
     singles = [
-        present.sum((1, 2)),
+        present.sum((1, 2)).float(),
         *(fractions.norm(p, dim=1) for p in NORMS),
         ionic.amax((1, 2)),
         (pairs * ionic).sum((1, 2)),

@@ -269,7 +269,9 @@ class FormulaVAE(LightningModule):
 
     def configure_optimizers(self) -> Any:
         muon, rate = self.hparams["optimizer"] == "muon", self.hparams["learning_rate"]
-        optimizer = adamw_and_muon(self, muon, lr=rate, weight_decay=WEIGHT_DECAY)
+        optimizer = adamw_and_muon(self, muon, lr=rate, weight_decay=WEIGHT_DECAY).for_trainer(
+            self.trainer
+        )
         if (period := self.hparams["restart_epochs"]) is None:
             steps = self.trainer.estimated_stepping_batches
             return [optimizer], [cosine_schedule(optimizer, WARMUP_STEPS, steps)]

@@ -210,7 +210,8 @@ class GPT(LightningModule):
                 torch.optim.AdamW(groups, betas=(0.8, 0.95), eps=1e-10, weight_decay=0, fused=True),
                 Muon(matrices, MUON_RATE * scale, weight_decay=0),
             ]
-        optimizer, steps = CompositeOptimizer(parts), self.trainer.estimated_stepping_batches
+        optimizer = CompositeOptimizer(parts).for_trainer(self.trainer)
+        steps = self.trainer.estimated_stepping_batches
         decaying = max(1, self.hparams["decay_share"] * steps)
 
         def factor(step: int) -> float:

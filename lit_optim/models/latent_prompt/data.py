@@ -98,7 +98,7 @@ class QuestionData(SeededData):
         rows = GroupedRows(lengths, self.seed, self.batch_size, self.hparams["max_tokens"], kinds)
         epoch = math.ceil(rows.batches_per_lap() / self._owner.world_size)
         make_batch = functools.partial(_training_batch, split, rows)
-        return TrainLoader(self._owner, make_batch, epoch, self.hparams["num_workers"])
+        return self.train_loader(make_batch, epoch)
 
     def val_dataloader(self) -> EvalLoader[Batch]:
         return self._eval_loader("val")

@@ -66,7 +66,6 @@ class PeptideData(SeededData):
         self.adopt_hyperparameters()
         self.stages = [Stage(**stage) for stage in plain(curriculum or CURRICULUM)]
         self.eval_size = eval_size
-        self.num_workers = num_workers
         self._files: dict[str, SpectrumFile] = {}
         self._digest: Digest | None = None
 
@@ -103,7 +102,7 @@ class PeptideData(SeededData):
                 _simulated_batch, self._simulator, self.stages, self.batch_size, self.seed
             )
             epoch = sum(stage.steps for stage in self.stages) * trainer.accumulate_grad_batches
-        return TrainLoader(trainer, make_batch, epoch, self.num_workers)
+        return self.train_loader(make_batch, epoch)
 
     def val_dataloader(self) -> list[EvalLoader[Batch]]:
         """The last stage's difficulty; then the first's, if it differs."""

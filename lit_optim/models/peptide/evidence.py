@@ -40,7 +40,7 @@ class Peaks(NamedTuple):
         """The nearest peak to each `mz`, and by how much it is heavier."""
         bins = self.nearest.shape[1]
         cell = row * bins + (mz * BINS_PER_DA).clamp(0, bins - 1).long()
-        peak = self.nearest.view(-1).index_select(0, cell.flatten())
+        peak = self.nearest.view(-1).index_select(0, cell.flatten()).long()
         return peak.view_as(mz), self.mz.index_select(0, peak).view_as(mz) - mz
 
 
@@ -73,7 +73,7 @@ class Evidence(nn.Module):
         count, most = spectra.mz.shape
         rows = torch.arange(count, device=spectra.mz.device)[:, None]
         mz = spectra.mz.where(spectra.mask, 1e6)
-        ordered, order = mz.sort(1)
+        ordered, order = mz.sort(dim=1, stable=True)
         # A bin's entry moves on to the next peak half way between the two.
         middles = (
             ((ordered[:, 1:] + ordered[:, :-1]) * (BINS_PER_DA / 2)).round().clamp(max=self.bins)
@@ -117,7 +117,7 @@ class Evidence(nn.Module):
         vectors = peaks.vectors.index_select(0, peak) * (kind @ self.gain)
         vectors = (vectors + self.match(torch.cat([kind, errors], 1))).relu()
         summed = vectors.new_zeros(sums.shape[0], vectors.shape[1]).index_add_(0, cleavage, vectors)
-        return summed, Hits(cleavage, ion, peak.long())
+        return summed, Hits(cleavage, ion, peak)
 
 
 def _window(mz: Tensor) -> Tensor:

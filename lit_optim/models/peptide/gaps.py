@@ -42,6 +42,7 @@ def with_hidden_peak(spectra: Spectra, residue_masses: Tensor) -> Spectra:
     candidates = landings.gather(1, index)
     # The cleavages are symmetric, so being reached from above is the mirror image's being reached.
     distance, _ = nearest(mass - candidates, candidates)
+    distance = distance + 1e-6 * (candidates > mass / 2)  # the two tie, and sorts differ on ties
     distance, best = distance.where(offset <= BLIND_DA, FAR_DA).min(1, keepdim=True)
     found = (distance <= GAP_SCALE_DA) & (spectra.charge[:, None] == 2)
     return spectra._replace(

@@ -116,7 +116,7 @@ class Neighbourhood(nn.Module):
     def forward(self, x: Tensor, owner: Tensor, follows: Tensor, lengths: Tensor) -> Tensor:
         """`x` lists all peptides' residues. `follows` is False at each `owner`'s first."""
         y = self.norm(x)
-        before, after = y.roll(1, 0) * follows, (y * follows).roll(-1, 0)
+        before, after = F.pad(y, (0, 0, 1, 0))[:-1] * follows, F.pad(y * follows, (0, 0, 0, 1))[1:]
         whole = self.whole(_sums(y, owner, lengths.shape[0]) / lengths).index_select(0, owner)
         return x + self.out((self.local(torch.cat([before, y, after], 1)) + whole).relu())
 
@@ -140,7 +140,7 @@ class Ranker(nn.Module):
         owner, step = (found.tokens != PAD).nonzero().unbind(1)
         row, token, total = found.row[owner], found.tokens[owner, step], found.mass[owner]
         last = F.pad(found.tokens, (1, 0), value=PAD)[owner, step]
-        suffix = proposer.masses[found.tokens].cumsum(1)[owner, step]
+        suffix = proposer.masses[found.tokens].double().cumsum(1).float()[owner, step]
         evidence, cleavage, ion, peak = proposer.cleavages(
             read, row, suffix - proposer.masses[token], total, last, token
         )

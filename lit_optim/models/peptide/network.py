@@ -29,13 +29,9 @@ class MassEmbedding(nn.Module):
 
     def forward(self, mass: Tensor) -> Tensor:
         # Not a buffer, which `.half()` would round. Phases reach 1e5, so they take float64.
-        frequency = torch.logspace(
-            0,
-            math.log10(MAX_FREQUENCY),
-            len(self.scale) // 2,
-            dtype=torch.float64,
-            device=mass.device,
-        )
+        count = len(self.scale) // 2
+        steps = torch.arange(count, device=mass.device).double()
+        frequency = MAX_FREQUENCY ** (steps / max(1, count - 1))
         turns = (mass.double()[..., None] / self.max_mass * frequency).frac().float()
         phase = 2 * math.pi * turns
         return torch.cat([phase.sin(), phase.cos()], -1) * self.scale

@@ -142,3 +142,20 @@ def test_from_a_table_to_new_formulas_through_the_command_line(capsys):
         with pytest.raises(SystemExit):
             run(*args)
         assert message in capsys.readouterr().err
+
+
+def test_a_student_learns_its_teachers_probabilities(device):
+    def fit(**options):
+        torch.manual_seed(0)
+        model = FormulaVAE(**TINY | {"dropout": 0.0} | options)
+        trainer = make_trainer(LastCheckpoint(), max_steps=1, limit_val_batches=0)
+        trainer.fit(model, FormulaData(8, "table.csv"))
+        return weights(model), trainer.callback_metrics
+
+    alone, _ = fit()
+    fit(width=64)
+    Path("checkpoints/last.ckpt").rename("teacher.ckpt")
+    taught, logged = fit(teacher="teacher.ckpt")
+    assert logged["train/distillation"] > 0
+    assert taught.keys() == alone.keys()
+    assert not torch.equal(taught["decoder.head.weight"], alone["decoder.head.weight"])

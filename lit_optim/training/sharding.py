@@ -1,0 +1,39 @@
+"""Sharing the optimizer's state out among the ranks (ZeRO stage 1; Rajbhandari et al., 2020)."""
+
+from typing import Any
+
+from lightning.pytorch.strategies import DDPStrategy
+from torch.distributed.optim import ZeroRedundancyOptimizer
+from torch.optim import Optimizer
+
+
+class ShardedDDP(DDPStrategy):
+    """DDP, under which this package's models keep each parameter's optimizer state on one rank."""
+
+
+class ShardedOptimizer(ZeroRedundancyOptimizer):
+    """Takes over a composite optimizer, which then steps only this rank's parameters.
+
+    Its checkpoints are those of the whole optimizer, so they resume on any number of ranks.
+    """
+
+    def __init__(self, whole: Any) -> None:
+        def local(groups: list[dict[str, Any]]) -> Optimizer:
+            whole.adopt(groups, self.state)
+            return whole
+
+        super().__init__(whole.param_groups, local)  # type: ignore[arg-type]
+
+    def state_dict(self) -> dict[str, Any]:
+        state = super().state_dict()
+        self._all_state_dicts = []  # or rank zero would hold every shard until the next save
+        return state
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """ZeRO's own moves step counts to the CPU, where fused AdamW cannot read them."""
+        own = {
+            self._param_to_index[x] for group in self.optim.param_groups for x in group["params"]
+        }
+        state = {index: value for index, value in state_dict["state"].items() if index in own}
+        Optimizer.load_state_dict(self, state_dict | {"state": state})
+        self.optim.adopt(self.optim.param_groups, self.state)
