@@ -11,7 +11,7 @@ test: $(READY)
 	$(BIN)/pytest -q -n 2 -m "not slow"
 
 test-slow: $(READY)
-	$(BIN)/pytest -q -m slow
+	$(BIN)/pytest -q -n 2 -m slow
 
 lint: $(READY)
 	$(BIN)/ruff check .
@@ -37,6 +37,12 @@ bench: $(READY)
 	$(BIN)/python -m benchmarks.gpt_quality
 	$(BIN)/python -m benchmarks.formula_vae
 	$(BIN)/python -m benchmarks.formula_quality
+	$(BIN)/python -m benchmarks.peptide_noisy
+	$(BIN)/python -m benchmarks.latent_prompt
+	$(BIN)/python -m benchmarks.latent_quality
+	$(BIN)/python -m benchmarks.shipping
+	$(BIN)/python -m benchmarks.scaling
+	$(BIN)/python -m benchmarks.commands
 
 gpu-report: $(READY)
 	$(BIN)/python -c "import torch; torch.cuda.init()"

@@ -58,6 +58,8 @@ def export(ckpt_path: str, output: Path, int8: bool, val_path: str | None) -> No
             lines += ["", _comparison(shipment, folder), ""]
         for name, text in shipment.texts.items():
             (folder / name).write_text(text, encoding="utf-8")
+        for stale in (x for stem in shipment.graphs for x in output.glob(f"{stem}.int8.onnx*")):
+            stale.unlink()  # it belongs to the float32 file that is being replaced
         names = [file.replace(output / file.name).name for file in sorted(folder.iterdir())]
     print(*lines, f"Wrote to {output}: {', '.join(names)}", sep="\n")
 

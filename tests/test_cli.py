@@ -17,7 +17,6 @@ from lit_optim.cli import main
 from lit_optim.hardware import device
 from lit_optim.runs.arguments import recipes
 from tests.helpers import ROOT, TINY_PEPTIDE, assert_identical, shared_file, small_flags
-from tests.models.latent_prompt.tiny import save_models
 
 LAST = "lightning_logs/version_0/checkpoints/last.ckpt"
 TINY = [f"--model.{key}={value}" for key, value in TINY_PEPTIDE.items()]

@@ -148,6 +148,8 @@ class OOMGuard(Callback):
             return message
         if self._updating and not manual:
             return f"{message} The weights may be half updated, so they are not saved."
+        if any(hasattr(each, "consolidate_state_dict") for each in trainer.optimizers):
+            return f"{message} Other ranks hold parts of the optimizer, so nothing is saved."
         try:
             suffix = f".partial{trainer.global_rank}"  # several ranks may fail at once
             with alone(trainer), replacing(self._path, suffix=suffix) as partial:

@@ -28,12 +28,14 @@ class Graph:
         run: From named inputs to named outputs.
         examples: The first is traced, and all are checked. They should differ in every size.
         axes: For each input, the names of the axes whose size may change.
+        may_be_nan: Outputs in which NaN has a meaning.
     """
 
     module: nn.Module
     run: Runner
     examples: Sequence[Tensors]
     axes: Mapping[str, Sequence[str | None]]
+    may_be_nan: Sequence[str] = ()
 
 
 @dataclass
@@ -104,15 +106,18 @@ def write(graph: Graph, path: Path) -> float:
         node.metadata_props.clear()  # stack traces, with this machine's paths
     program.save(path)
     session = Session(path)
-    return max(_difference(path, session(x), graph.run(x)) for x in graph.examples)
+    return max(
+        _difference(path, session(x), graph.run(x), graph.may_be_nan) for x in graph.examples
+    )
 
 
-def _difference(path: Path, actual: Tensors, expected: Tensors) -> float:
+def _difference(path: Path, actual: Tensors, expected: Tensors, may_be_nan: Sequence[str]) -> float:
     errors = [0.0]
     for name, ours in expected.items():
         theirs, error = actual[name], torch.inf
         if theirs.shape == ours.shape:
-            gaps = (theirs.double() - ours.double()).where(theirs != ours, 0).abs().flatten()
+            same = (theirs == ours) | (theirs.isnan() & ours.isnan() & (name in may_be_nan))
+            gaps = (theirs.double() - ours.double()).where(~same, 0).abs().flatten()
             scale = ours.double().nan_to_num(0, 0, 0).abs().flatten()
             error = float(gaps.max() / scale.max().clamp(min=1)) if len(gaps) else 0.0
         if not error <= TOLERANCE:

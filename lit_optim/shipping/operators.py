@@ -6,7 +6,9 @@ from typing import Any
 
 import torch
 from onnx import TensorProto
-from onnxscript import opset18 as op
+from onnxscript import opset18
+
+op: Any = opset18  # its annotations refuse the Python constants that it accepts
 
 
 def _searchsorted(points: Any, queries: Any, out_int32: bool = False, right: bool = False) -> Any:

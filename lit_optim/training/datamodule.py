@@ -7,9 +7,9 @@ from typing import Any
 from lightning.pytorch import LightningDataModule, LightningModule, Trainer
 
 from lit_optim import internals
-from lit_optim.training.loading import TrainLoader
 from lit_optim.errors import InputError
 from lit_optim.training.checkpoints import plain, settings
+from lit_optim.training.loading import TrainLoader
 
 
 class ModelData(LightningDataModule):

@@ -17,6 +17,9 @@ class ShardedOptimizer(ZeroRedundancyOptimizer):
     Its checkpoints are those of the whole optimizer, so they resume on any number of ranks.
     """
 
+    _all_state_dicts: list[dict[str, Any]]
+    _param_to_index: dict[Any, int]
+
     def __init__(self, whole: Any) -> None:
         def local(groups: list[dict[str, Any]]) -> Optimizer:
             whole.adopt(groups, self.state)
@@ -26,7 +29,7 @@ class ShardedOptimizer(ZeroRedundancyOptimizer):
 
     def state_dict(self) -> dict[str, Any]:
         state = super().state_dict()
-        self._all_state_dicts = []  # or rank zero would hold every shard until the next save
+        self._all_state_dicts.clear()  # or rank zero would hold every shard until the next save
         return state
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:

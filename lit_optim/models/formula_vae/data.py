@@ -109,7 +109,7 @@ class FormulaData(SeededData):
         if self.trainer:
             say(self.trainer, found.summary())
             listing = Path(str(self.trainer.log_dir), f"{split}_rows.txt")
-            if found.notes and self.trainer.is_global_zero:
+            if found.notes and self.trainer.is_global_zero and self.trainer.state.fn:
                 listing.parent.mkdir(parents=True, exist_ok=True)
                 listing.write_text(f"{found.summary()}\n\n{found.listing()}", encoding="utf-8")
                 say(self.trainer, f"These rows are listed in {listing}.")

@@ -25,6 +25,7 @@ from lit_optim.models.formula_vae.formulas import END, SLOTS, START
 from lit_optim.nn.transformer import KeysValues
 from lit_optim.training import checkpoints
 from lit_optim.training.batches import IGNORED_LABEL
+from lit_optim.training.frozen import Teacher
 from lit_optim.training.optimizers import adamw_and_muon, cosine_schedule
 from lit_optim.training.precision import require_float32_inputs
 
@@ -92,7 +93,7 @@ class FormulaVAE(LightningModule):
         require(distillation_weight >= 0, f"distillation_weight cannot be {distillation_weight}.")
         self.save_hyperparameters()
         self.hparams.update(checkpoints.plain(self.hparams))
-        self._teacher: list[FormulaVAE] = []  # a list keeps it out of checkpoints and optimizers
+        self._teacher: Teacher[FormulaVAE] | None = None
         self.featurizer = Featurizer()
         self.encoder = Encoder(width // 4, latent, dropout, ordered)
         self.memory = Memory(width, latent, ordered)
@@ -127,7 +128,7 @@ class FormulaVAE(LightningModule):
                 teacher = FormulaVAE.restored(checkpoints.load(path)).eval().requires_grad_(False)
                 self.featurizer.load_state_dict(teacher.featurizer.state_dict())
                 self._remember(teacher.compositions)
-                self._teacher = [teacher.to(self.trainer.strategy.root_device)]
+                self._teacher = Teacher(teacher.to(self.trainer.strategy.root_device))
             if not len(self.compositions):  # a checkpoint that is being resumed overwrites this
                 self.featurizer.fit(samples)
             self._remember(torch.tensor([x.formula.composition() for x in samples]))
@@ -167,7 +168,8 @@ class FormulaVAE(LightningModule):
 
         terms = losses.number_losses(rebuilt, mean, log_variance, batch)
         terms["tokens"] = losses.token_losses(logits, batch)
-        for teacher in self._teacher if self.training else ():
+        if self._teacher and self.training:
+            teacher = self._teacher.model
             taught = teacher.decoder(inputs, teacher.remembered(teacher.encode(batch)))
             terms["distillation"] = losses.teacher_losses(logits, taught, batch)
         real = batch.line >= 0

@@ -139,7 +139,11 @@ def shipment(checkpoint: dict[str, Any], val_path: str | None, with_data: bool) 
     model = GPT.restored(checkpoint).eval()
     shape, tokenizer = model.network.shape, model.tokenizer
     assert tokenizer is not None
-    kind = ChatData if tokenizer.chat else TextData
+    kind = (
+        ChatData
+        if "prompt_column" in checkpoint.get("datamodule_hyper_parameters", {})
+        else TextData
+    )
     rows = (
         list(_sequences(held_out_batches(model, kind, checkpoint, val_path))) if with_data else []
     )

@@ -1,6 +1,7 @@
 """The GPT's LightningModule: loss, bits per byte, optimizer and checkpoints."""
 
 import math
+from collections.abc import Mapping
 from typing import Any, Literal, Self
 
 import torch
@@ -17,6 +18,7 @@ from lit_optim.models.gpt.loss import HeadLoss, divergence
 from lit_optim.models.gpt.network import Classic, Modern, Shape, Transformer
 from lit_optim.models.gpt.tokenizer import SMALLEST_VOCABULARY, Special, Tokenizer
 from lit_optim.training import checkpoints
+from lit_optim.training.frozen import Teacher
 from lit_optim.training.optimizers import CompositeOptimizer, Muon
 
 NETWORK_SETTINGS = ("architecture", *Shape._fields)
@@ -85,7 +87,7 @@ class GPT(LightningModule):
             stored = {name: start["hyper_parameters"][name] for name in NETWORK_SETTINGS}
             self.hparams.update(stored, pretrained=None)  # our own checkpoints stand alone
         self.tokenizer: Tokenizer | None = None
-        self._teacher: list[Transformer] = []  # a list keeps it out of checkpoints and optimizers
+        self._teacher: Teacher[Transformer] | None = None
         self._build()
         if start:
             self.restore(start)
@@ -115,19 +117,24 @@ class GPT(LightningModule):
             return
         teacher = GPT.restored(checkpoints.load(self.hparams["teacher"])).requires_grad_(False)
         assert teacher.tokenizer is not None
-        sizes = {name: teacher.hparams[name] for name in ("vocab_size", "context")}
         if self.tokenizer is not None:
             require(
                 self.tokenizer.definition == teacher.tokenizer.definition
-                and self.hparams["vocab_size"] == sizes["vocab_size"],
+                and self.hparams["vocab_size"] == teacher.hparams["vocab_size"],
                 "The pretrained student and its teacher have different tokenizers.",
             )
-        elif any(self.hparams[name] != size for name, size in sizes.items()):
-            self.hparams.update(sizes)
-            self._build()
+        else:
+            self._take_sizes(teacher.hparams)
         self.tokenizer = self.tokenizer or teacher.tokenizer
         device, dtype = self.trainer.strategy.root_device, compute_dtype(self.trainer.precision)
-        self._teacher = [teacher.network.to(device, dtype).eval()]
+        self._teacher = Teacher(teacher.network.to(device, dtype).eval())
+
+    def _take_sizes(self, settings: Mapping[str, Any]) -> None:
+        """Those that a teacher decides."""
+        sizes = {name: settings[name] for name in ("vocab_size", "context")}
+        if any(self.hparams[name] != size for name, size in sizes.items()):
+            self.hparams.update(sizes)
+            self._build()
 
     def restore(self, checkpoint: dict[str, Any]) -> None:
         """Take a checkpoint's weights and tokenizer."""
@@ -152,14 +159,16 @@ class GPT(LightningModule):
     def nats(self, batch: Batch) -> tuple[Tensor, Tensor, Tensor]:
         """The supervised targets, the loss of each, and the sum."""
         hidden, targets = _supervised(self.network, batch)
-        return targets, *self.loss(hidden, self.network.head.weight, targets)
+        nats, total = self.loss(hidden, self.network.head.weight, targets)
+        return targets, nats, total
 
     def training_step(self, batch: Batch) -> Tensor:
         """Averaged over a step's batches and ranks, this is the mean over its supervised tokens."""
         hidden, targets = _supervised(self.network, batch)
         total = self.loss(hidden, self.network.head.weight, targets)[1]
         terms = {"train/loss": total}
-        for teacher in self._teacher:
+        if self._teacher:
+            teacher = self._teacher.model
             states = _supervised(teacher, batch)[0]
             terms["train/distillation"] = divergence(self.network, hidden, teacher, states, targets)
             total = total.lerp(terms["train/distillation"], self.hparams["distillation_weight"])
@@ -234,6 +243,8 @@ class GPT(LightningModule):
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         self._restore_tokenizer(checkpoint)
         resuming = internals.is_fitting(self)
+        if self.hparams["teacher"] and not resuming:
+            self._take_sizes(checkpoint["hyper_parameters"])
         names = (*NETWORK_SETTINGS, *(OPTIMIZER_SETTINGS if resuming else ()))
         checkpoints.require_unchanged(checkpoint, self, names)
 

@@ -70,12 +70,14 @@ class QuestionData(SeededData):
         if split == "predict":
             return self.examples("test")
         given = [name for name in HELD_OUT if self.paths[name]]
-        elsewhere = {example.article for name in given for example in self._source(name)}
+        elsewhere = {
+            key for name in given for x in self._source(name) for key in (x.article, x.context)
+        }
         taken = {bucket: name for bucket, name in enumerate(HELD_OUT) if name not in given}
         found = [
             example
             for example in self._source("train")
-            if example.article not in elsewhere
+            if elsewhere.isdisjoint((example.article, example.context))
             and taken.get(example.article % BUCKETS, "train") == split
         ]
         require(

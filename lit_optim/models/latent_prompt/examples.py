@@ -1,8 +1,10 @@
 """Questions about a context: from SQuAD's JSON, from a table of rows, or generated."""
 
+import ast
 import hashlib
 import itertools
 import random
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -11,6 +13,7 @@ from lit_optim.errors import InputError, require
 from lit_optim.training.records import Record, json_document, lower_keys, records
 
 COLUMNS = ("context", "question", "answers", "answer", "title")
+NESTED = re.compile(r"""\s*([\[{]+\s*['"]|\[\]\s*$)""")  # a list or an object in a table's cell
 LOOK_UP = {
     "city": ("Paris", "Rome", "Tokyo", "Berlin"),
     "pet": ("cat", "dog", "fish", "horse"),
@@ -90,7 +93,15 @@ def _example(place: str, fields: dict[str, Any]) -> Example:
             f"{place}: there is no text under {name!r}. The fields are: {', '.join(fields)}.",
         )
     context, question = (_line(fields[name]) for name in ("context", "question"))
-    answers = tuple(_answers(fields.get("answers", fields.get("answer")), place))
+    given = fields.get("answers", fields.get("answer"))
+    if isinstance(given, str) and NESTED.match(given):
+        try:
+            given = ast.literal_eval(given.strip())
+        except (ValueError, SyntaxError):
+            raise InputError(
+                f"{place}: cannot read the answers {given[:60]}. Save the file as JSONL."
+            ) from None
+    answers = tuple(_answers(given, place))
     return Example(context, question, answers, _digest(_line(fields.get("title") or context)))
 
 

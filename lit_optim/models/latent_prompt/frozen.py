@@ -1,4 +1,4 @@
-"""The frozen models. As plain objects, they escape checkpoints, optimizers and `train()`."""
+"""The frozen models."""
 
 import contextlib
 import functools
@@ -13,6 +13,7 @@ from torch.utils.checkpoint import checkpoint
 from lit_optim.errors import InputError, import_extra
 from lit_optim.generation.prompts import padded
 from lit_optim.training.cache import weights_digest
+from lit_optim.training.frozen import Shared
 
 
 def pretrained(kind: str, name: str, **options: Any) -> Any:
@@ -30,7 +31,7 @@ def pretrained(kind: str, name: str, **options: Any) -> Any:
         ) from error
 
 
-class Frozen:
+class Frozen(Shared):
     def __init__(self, kind: str, name: str, device: torch.device, dtype: torch.dtype) -> None:
         self.name, self.device, self.dtype = name, device, dtype
         self.tokenizer = pretrained("AutoTokenizer", name)

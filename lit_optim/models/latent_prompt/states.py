@@ -34,7 +34,8 @@ def cached_states(
     @torch.no_grad()
     def write(part: slice, file: BinaryIO) -> None:
         tokens, kept = rows[part], counts[part]
-        lengths, states = torch.tensor(list(map(len, tokens))), {}
+        lengths = torch.tensor(list(map(len, tokens)))
+        states: dict[int, Tensor] = {}
         budget = PASS_TOKENS.get(model.device.type, PASS_TOKENS["other"])
         batches = within_budget(lengths.argsort(stable=True), lengths, SHARD_ROWS, budget)
         title = f"Caching {model.name}, {part.start:,} of {len(rows):,}"

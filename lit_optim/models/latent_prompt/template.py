@@ -25,12 +25,14 @@ class Template:
         self.tokenizer, self.anchor_text = tokenizer, anchor.rstrip(" ")
         self.stop = tokenizer.eos_token_id
         require(self.stop is not None, f"{tokenizer.name_or_path} has no end-of-text token.")
-        (self.anchor,) = self._plain([self.anchor_text])
+        self.anchor = tokenizer(self.anchor_text, add_special_tokens=False).input_ids
+        (self._plain_anchor,) = self._plain([self.anchor_text])
         start = [tokenizer.bos_token_id] if tokenizer.bos_token_id is not None else []
         self.after_latent = (start if bos else []) + self.anchor
 
         before, after = self._frame().split(_USER)
         self.head = tokenizer(before, add_special_tokens=not tokenizer.chat_template).input_ids
+        after = after.removesuffix(self.anchor_text)  # the anchor may be the assistant's header
         self.tail = tokenizer(after, add_special_tokens=False).input_ids + self.anchor
         frame = len(self.head) + len(self.tail) + MAX_ANSWER_TOKENS + 1
         self.room = min(limit or MAX_PROMPT_TOKENS, MAX_PROMPT_TOKENS) - frame
@@ -46,7 +48,7 @@ class Template:
             Tokens(
                 context_tokens[context],
                 question[: self.room],
-                [*answer[len(self.anchor) :][:MAX_ANSWER_TOKENS], self.stop],
+                [*answer[len(self._plain_anchor) :][:MAX_ANSWER_TOKENS], self.stop],
             )
             for context, question, answer in zip(
                 contexts, self._plain(questions), answers, strict=True

@@ -57,15 +57,17 @@ class Sequencer(LightningModule):
         require(settings["isotope_errors"] != [], "isotope_errors needs at least one, such as 0.")
         errors = sorted(set(settings["isotope_errors"] or (0, 1)))
         self.tolerance = Tolerance(settings["precursor_tolerance_ppm"], errors)
-        self.preprocessing = Preprocessing(**settings["preprocessing"] or {})
         self.accuracy: Any = nn.ModuleList(SequencingAccuracy(drafts + 1) for _ in range(2))
         self._matches: list[matching.Match] = []
 
         start = self._pretrained() if settings["pretrained"] else None
+        self.preprocessing = Preprocessing(**settings["preprocessing"] or {})
         self.max_length: int = settings["max_length"]
         changes = settings["residues"] or {}
         table = {**(start[checkpoints.KEY]["residues"] if start else self.standard_residues)}
         if start:
+            kept = [name for name, mass in changes.items() if mass is None and name in table]
+            require(not kept, f"A pretrained model cannot lose the residues {kept}.")
             self._build(table)
             self.load_state_dict(start["state_dict"])
             self.add_residues({name: mass for name, mass in changes.items() if mass is not None})
@@ -91,6 +93,8 @@ class Sequencer(LightningModule):
             f"{path} holds no {type(self).__name__}.",
         )
         self.hparams.update({name: stored[name] for name in self.network_settings})
+        for name in ("preprocessing", "residues"):
+            self.hparams[name] = (stored[name] or {}) | (self.hparams[name] or {}) or None
         self.hparams["pretrained"] = None  # our own checkpoints stand alone
         return start
 

@@ -10,7 +10,7 @@ from typing import Any, Literal
 
 from lit_optim.callbacks.base import say
 from lit_optim.errors import require, require_positive
-from lit_optim.models.peptide.digest import SHORTEST, Digest
+from lit_optim.models.peptide.digest import SHORTEST, digest
 from lit_optim.models.peptide.realistic import RealisticSimulator
 from lit_optim.models.peptide.simulator import CURRICULUM, Simulator, Stage
 from lit_optim.models.peptide.spectra import Batch
@@ -39,7 +39,7 @@ class PeptideData(SeededData):
         eval_size: Spectra in each simulated evaluation set.
         num_workers: Processes that build training batches.
         simulator: `simple` follows the curriculum. `realistic` imitates an instrument.
-        fasta_path: Proteins whose tryptic peptides the realistic simulator uses, not random ones.
+        fasta_path: Proteins whose tryptic peptides the realistic simulator trains on.
     """
 
     def __init__(
@@ -67,10 +67,9 @@ class PeptideData(SeededData):
         self.stages = [Stage(**stage) for stage in plain(curriculum or CURRICULUM)]
         self.eval_size = eval_size
         self._files: dict[str, SpectrumFile] = {}
-        self._digest: Digest | None = None
 
     def setup(self, stage: str) -> None:
-        self._files, self._digest = {}, None
+        self._files = {}
         if stage == "fit" and self.paths["train"] and not self.paths["val"]:
             say(self._owner, "There is no val_path, so this run does not validate.")
             self._owner.limit_val_batches = 0
@@ -128,9 +127,8 @@ class PeptideData(SeededData):
     def _realistic_simulator(self, training: bool) -> RealisticSimulator:
         model, peptides = self._model, None
         require(model.max_length >= SHORTEST, f"max_length must be at least {SHORTEST}.")
-        if path := self.hparams["fasta_path"]:
-            self._digest = self._digest or Digest(path, model.max_length)
-            peptides = self._digest.training if training else self._digest.held_out
+        if training and (path := self.hparams["fasta_path"]):
+            peptides = digest(path, model.max_length)
         return RealisticSimulator(model.table, model.preprocessing, model.max_length, peptides)
 
     def _file(self, split: str) -> SpectrumFile:

@@ -19,7 +19,6 @@ FREQUENCIES = {
 SHORTEST, MEDIAN_LENGTH = 6, 12
 MISSED_CLEAVAGE = 0.3  # how often K and R occur inside a peptide, against their share in proteins
 NOT_TRYPTIC = 0.05
-HELD_OUT = 10  # one in this many of a FASTA file's peptides is kept for evaluation
 MAX_FASTA_BYTES = 2**28
 
 
@@ -42,23 +41,16 @@ def random_peptides(size: int, longest: int, generator: torch.Generator) -> Tens
     return peptides.scatter(1, length - 1, last) * (torch.arange(longest) < length)
 
 
-class Digest:
-    """A FASTA file's distinct peptides, with up to one missed cleavage."""
-
-    def __init__(self, path: str, longest: int) -> None:
-        peptides: set[str] = set()
-        for protein in _proteins(Path(path).expanduser()):
-            pieces = re.split(r"(?<=[KR])(?!P)", protein)
-            both = (*pieces, *map(str.__add__, pieces, pieces[1:]))
-            peptides.update(x.replace("I", "L") for x in both if SHORTEST <= len(x) <= longest)
-        usable = sorted(peptide for peptide in peptides if FREQUENCIES.keys() >= set(peptide))
-        require(
-            len(usable) > 1,
-            f"{path} has too few tryptic peptides of {SHORTEST} to {longest} residues.",
-        )
-        letters = torch.from_numpy(np.array(usable, f"S{longest}").view(np.uint8)).view(-1, longest)
-        held = torch.arange(len(letters)) % HELD_OUT == 0
-        self.training, self.held_out = letters[~held], letters[held]
+def digest(path: str, longest: int) -> Tensor:
+    """A FASTA file's distinct peptides, with up to one missed cleavage, in the same form."""
+    peptides: set[str] = set()
+    for protein in _proteins(Path(path).expanduser()):
+        pieces = re.split(r"(?<=[KR])(?!P)", protein)
+        both = (*pieces, *map(str.__add__, pieces, pieces[1:]))
+        peptides.update(x.replace("I", "L") for x in both if SHORTEST <= len(x) <= longest)
+    usable = sorted(peptide for peptide in peptides if FREQUENCIES.keys() >= set(peptide))
+    require(bool(usable), f"{path} has no tryptic peptide of {SHORTEST} to {longest} residues.")
+    return torch.from_numpy(np.array(usable, f"S{longest}").view(np.uint8)).view(-1, longest)
 
 
 def _proteins(file: Path) -> list[str]:

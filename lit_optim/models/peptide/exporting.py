@@ -87,8 +87,8 @@ def _updated(state: Tensors, outputs: Tensors) -> Tensors:
 def _preprocessed(model: Sequencer, inputs: Tensors) -> Spectra:
     """With `max_peaks` columns, however many came."""
     padding = (0, model.preprocessing.max_peaks)
-    peaks = (F.pad(inputs[name], padding) for name in ("mz", "intensity"))
-    return model.preprocessing.apply(*peaks, inputs["precursor_mz"], inputs["charge"])
+    mz, intensity = (F.pad(inputs[name], padding) for name in ("mz", "intensity"))
+    return model.preprocessing.apply(mz, intensity, inputs["precursor_mz"], inputs["charge"])
 
 
 def _recursive(model: Any, examples: list[Tensors]) -> dict[str, Graph]:
@@ -146,5 +146,5 @@ def _ladder(model: Any, examples: list[Tensors]) -> dict[str, Graph]:
     return {
         "begin": Graph(model, begin, examples, RAW_AXES),
         "step": Graph(model, step, midway, axes),
-        "choose": Graph(model, choose, ended, axes),
+        "choose": Graph(model, choose, ended, axes, ["mass_error_ppm"]),
     }

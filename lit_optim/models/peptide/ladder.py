@@ -87,8 +87,8 @@ class Proposer(nn.Module):
         return self.logits(read, beams, parent, token, evidence), evidence
 
     def extend(self, read: Read, beams: Beams, parent: Tensor, token: Tensor) -> Tensor:
-        columns = (beams.row, beams.mass, beams.goal, beams.last())
-        return self.cleavages(read, *(column[parent] for column in columns), token)[0]
+        row, mass, goal = beams.row[parent], beams.mass[parent], beams.goal[parent]
+        return self.cleavages(read, row, mass, goal, beams.last()[parent], token)[0]
 
     def logits(
         self, read: Read, beams: Beams, parent: Tensor, token: Tensor, evidence: Tensor

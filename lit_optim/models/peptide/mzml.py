@@ -1,6 +1,5 @@
 """Reading mzML files, through pyteomics."""
 
-import re
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
@@ -12,6 +11,7 @@ import numpy as np
 from lit_optim.errors import InputError, import_extra, require
 from lit_optim.models.peptide.spectra import MAX_RAW_PEAKS, RawSpectrum
 
+THERMO_ID = "controllerType=0 controllerNumber=1 "  # and then scan=N
 MINUTES = ("minute", "UO:0000031")
 
 
@@ -41,10 +41,9 @@ def read_mzml(path: str) -> Iterator[RawSpectrum]:
 
 
 def _spectrum(position: int, scan: dict[str, Any]) -> RawSpectrum:
-    number = re.search(r"\bscan=\d+", scan["id"])
-    reference = number[0] if number else " ".join(scan["id"].split())
+    reference = " ".join(scan["id"].split()).removeprefix(THERMO_ID)
     unusable = None
-    if scan.get("ms level", 2) != 2:
+    if scan.get("ms level", 2 if "precursorList" in scan else 0) != 2:
         unusable = "that are not MS2 scans"
     elif "profile spectrum" in scan:
         unusable = "in profile mode (centroid them first)"
@@ -55,11 +54,11 @@ def _spectrum(position: int, scan: dict[str, Any]) -> RawSpectrum:
         require(len(mz) == len(intensity), "its two arrays differ in length")
 
     ion = _first(_first(scan, "precursor"), "selectedIon")
-    charges = np.ravel(ion.get("charge state", ion.get("possible charge state", [])))
+    stated = np.ravel(ion.get("charge state", ion.get("possible charge state", [])))
     start = _first(scan, "scan").get("scan start time")
     seconds = start and float(start) * (60 if start.unit_info in MINUTES else 1)
     precursor_mz = float(ion["selected ion m/z"]) if "selected ion m/z" in ion else None
-    charges = [int(charge) for charge in charges]
+    charges = [int(charge) for charge in stated]
     return RawSpectrum(
         position, mz, intensity, precursor_mz, charges, None, reference, seconds, unusable
     )

@@ -135,7 +135,8 @@ class RealisticSimulator:
         spectra = self.preprocessing.apply(
             mz[:size], intensity[:size], precursor_mz, charge[:size, 0].long()
         )
-        return Batch(spectra, with_ends(tokens[:size]), torch.arange(size))
+        tokens = F.pad(tokens[:size], (0, self.longest - tokens.shape[1]), value=PAD)
+        return Batch(spectra, with_ends(tokens), torch.arange(size))
 
     def _by_letter(self, values: dict[str, float], tokens: Tensor) -> Tensor:
         return torch.tensor([values.get(name[0], 0.0) for name in self.table.names])[tokens]

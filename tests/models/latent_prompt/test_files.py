@@ -23,6 +23,7 @@ QAS = [{"question": "Who?", "answers": [{"text": "Zoë", "answer_start": 0}]}]
         ("a.jsonl", "\r\n" + json.dumps(ROW | {"answers": ["Zoë"]}) + "\r\n\r\n"),
         ("a.json", 2 * (json.dumps(ROW | {"answer": "Zoë"}) + "\n")),
         ("a.csv", "My quiz\nTitle;Context;Question;Answer\nT;Zoë sings.;Who?;Zoë\n"),
+        ("a.tsv", "title\tcontext\tquestion\tanswers\nT\tZoë sings.\tWho?\t{'text': ['Zoë']}\n"),
     ],
 )
 def test_every_layout_gives_the_same_example(name, text):
@@ -39,6 +40,7 @@ def test_every_layout_gives_the_same_example(name, text):
         ("a.jsonl", '\n{"context": "c", "query": "q"}', "a.jsonl:2.*'question'.*query"),
         ("a.jsonl", json.dumps(ROW | {"answers": [{"span": 1}]}), "`text`"),
         ("a.jsonl", json.dumps(ROW), "No question .* has `answers`"),
+        ("a.csv", "context,question,answers\nc,q,{'text': array(['a'])}", "a.csv:2.*as JSONL"),
         ("a.jsonl", "", "no questions"),
     ],
 )
@@ -59,9 +61,12 @@ def test_splits_share_no_article(source):
 
 
 def test_articles_of_a_validation_file_are_not_trained_on():
-    Path("val.jsonl").write_text(Path(ragged("all.jsonl", 40)).read_text().splitlines()[0])
+    Path("val.jsonl").write_text(
+        Path(ragged("all.jsonl", 40)).read_text().splitlines()[0][:-1] + ', "title": "Its own"}'
+    )
     data = QuestionData(train_path="all.jsonl", val_path="val.jsonl")
-    assert data.examples("val")[0] not in data.examples("train") + data.examples("test")
+    others = data.examples("train") + data.examples("test")
+    assert data.examples("val")[0].context not in {example.context for example in others}
 
 
 def test_the_teacher_runs_again_only_if_something_changed(folder, monkeypatch):

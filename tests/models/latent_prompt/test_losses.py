@@ -1,3 +1,5 @@
+import copy
+
 import pytest
 import torch
 
@@ -111,3 +113,14 @@ def test_quantized_payloads(bits, size):
     assert payload == size
     assert 0 < (received - latent).abs().max() < 5 / 2 ** min(bits, 10)
     assert len(received[0, 0, :32].unique()) <= 2**bits
+
+
+def test_the_anchor_may_be_the_assistants_header(folder):
+    model = tiny(folder, ["chat"], anchor="<s>assistant\n")
+    split, (template,) = attached(model, files()), model.templates
+    assert template.anchor[0] == template.tokenizer.bos_token_id
+    assert (
+        template.tokenizer.decode(template.tail + split.tokens[0][0].answer)
+        == "</s>\n<s>assistant\ncat</s>"
+    )
+    assert copy.deepcopy(model.language_models)[0] is model.language_models[0]

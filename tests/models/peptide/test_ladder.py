@@ -5,7 +5,7 @@ import torch
 
 from lit_optim.errors import InputError
 from lit_optim.models.peptide import LadderSequencer, PeptideData, Preprocessing, Stage
-from lit_optim.models.peptide.digest import Digest
+from lit_optim.models.peptide.digest import digest
 from lit_optim.models.peptide.evidence import BINS_PER_DA
 from lit_optim.models.peptide.realistic import RealisticSimulator
 from lit_optim.models.peptide.residues import ISOTOPE, UNK, WATER
@@ -46,15 +46,15 @@ def test_a_fasta_file_as_people_save_it():
     Path("é a.fasta").write_text(
         "\ufeff>one K\r\nmaaaakpgg gr\r\n;note\r\nSSSSSIK*\r\n\r\n>two\r\nTTTXTTK"
     )
-    digest = Digest("é a.fasta", 20)
-    found = [bytes(row.tolist()).rstrip(b"\0") for row in (*digest.held_out, *digest.training)]
+    peptides = digest("é a.fasta", 20)
+    found = [bytes(row.tolist()).rstrip(b"\0") for row in peptides]
     assert found == [b"MAAAAKPGGGR", b"MAAAAKPGGGRSSSSSLK", b"SSSSSLK"]
     model = LadderSequencer(width=8)
-    targets = simulated(model, 20, digest.training).targets
+    targets = simulated(model, 20, peptides[1:]).targets
     assert all("SSSSSLK" in model.table.spell(row) for row in targets.tolist())
     Path("plain.txt").write_text("MAAAAK")
     with pytest.raises(InputError, match="must be a FASTA"):
-        Digest("plain.txt", 20)
+        digest("plain.txt", 20)
 
 
 def test_the_table_finds_the_nearest_peak():
@@ -114,10 +114,12 @@ def test_it_learns_noisy_spectra_and_scores_right_answers_higher():
 
 
 def test_fine_tuning_starts_from_a_checkpoint_and_may_add_residues():
-    model, trainer = LadderSequencer(width=8), make_trainer(max_steps=1, limit_val_batches=0)
+    model = LadderSequencer(width=8, preprocessing=Preprocessing(max_peaks=150))
+    trainer = make_trainer(max_steps=1, limit_val_batches=0)
     trainer.fit(model, PeptideData(4, simulator="realistic"))
     trainer.save_checkpoint("first.ckpt")
     assert_identical(weights(LadderSequencer(pretrained="first.ckpt")), weights(model))
     tuned = LadderSequencer(pretrained="first.ckpt", residues={"S[Phospho]": 166.998359})
+    assert tuned.preprocessing.max_peaks == 150
     assert tuned.table.names == [*model.table.names, "S[Phospho]"]
     assert_identical(tuned.network.ranker.residue.weight[:-1], model.network.ranker.residue.weight)
