@@ -220,6 +220,8 @@ def small_flags(recipe):
     if recipe.startswith("gpt"):  # their real sizes are checked without training
         small += ["--model.depth=1", "--model.context=32", "--model.vocab_size=300"]
         small += ["--model.heads=2", "--model.kv_heads=1", "--data.length=32"]
+    if recipe == "formula_vae_4060":
+        small += ["--model.width=32", "--model.depth=1", "--model.latent=8"]
     if recipe == "gpt_sft":
         main(["fit", "--config", "gpt_quick", *small, "--trainer.default_root_dir=first"])
         Path("chats.jsonl").write_text('{"prompt": "ping", "answer": "pong"}\n' * 40)

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from lightning.pytorch.strategies import DDPStrategy
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.optim import Optimizer
@@ -26,6 +27,13 @@ class ShardedOptimizer(ZeroRedundancyOptimizer):
             return whole
 
         super().__init__(whole.param_groups, local)  # type: ignore[arg-type]
+
+    def step(self, closure: Any = None, **options: Any) -> Any:
+        """The closure runs first, since its hooks may change settings that the shard must get."""
+        with torch.enable_grad():
+            loss = closure() if closure else None
+        super().step(**options)
+        return loss
 
     def state_dict(self) -> dict[str, Any]:
         state = super().state_dict()
