@@ -14,7 +14,7 @@ CASES = {
     "squad": [f"--data.train_path={SQUAD}", "--model.distillation_weight=0", "--model.slots=8"],
 }
 CASES["squad"] += ["--model.text_encoder=sentence-transformers/all-MiniLM-L6-v2"]
-CASES["squad"] += ["--trainer.max_steps=250", "--data.eval_size=128"]
+CASES["squad"] += ["--trainer.max_steps=150", "--data.eval_size=96"]
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)

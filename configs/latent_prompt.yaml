@@ -17,10 +17,10 @@ data:
   init_args: {batch_size: 16, eval_size: 500}
 trainer:
   precision: bf16-mixed
-  max_steps: 500
+  max_steps: 400
   gradient_clip_val: 1.0
   log_every_n_steps: 10
-  val_check_interval: 250
+  val_check_interval: 200
   check_val_every_n_epoch: null
   num_sanity_val_steps: 0
   callbacks:
