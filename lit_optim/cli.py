@@ -1,9 +1,9 @@
 """The command line. Each command imports its own needs, so `--help` and `compare` are quick."""
 
-import importlib
 import sys
 
 from lit_optim.errors import InputError, TrainingStopped
+from lit_optim.startup import import_quickly
 
 LIGHTNING = "lit_optim.runs.lightning_cli"
 COMMANDS = {
@@ -30,7 +30,7 @@ def main(args: list[str] | None = None) -> None:
     if "" not in sys.path:  # as `python -m` does, so that a `class_path` can name the user's files
         sys.path.append("")
     try:
-        importlib.import_module(COMMANDS[command][0]).run(args)
+        import_quickly(COMMANDS[command][0]).run(args)
     except (InputError, TrainingStopped, OSError) as error:
         print(f"error: {error}", file=sys.stderr)
         raise SystemExit(2) from None

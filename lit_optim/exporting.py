@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from lit_optim.errors import import_extra, require
+from lit_optim.startup import import_quickly
 from lit_optim.tables import align
 
 MODELS = {"residues": "peptide", "compositions": "formula_vae", "tokenizer": "gpt"}  # by stamp
@@ -28,8 +29,8 @@ def run(args: list[str]) -> None:
 
 
 def export(ckpt_path: str, output: Path, int8: bool, val_path: str | None) -> None:
-    from lit_optim.shipping import graphs  # slow to import, and `--help` has no need of it
-    from lit_optim.training import checkpoints
+    checkpoints = import_quickly("lit_optim.training.checkpoints")  # `--help` has no need of it
+    from lit_optim.shipping import graphs
 
     import_extra("onnxruntime", "export")
     output = output.expanduser()

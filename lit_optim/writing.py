@@ -4,6 +4,7 @@ import argparse
 import importlib
 
 from lit_optim.errors import require
+from lit_optim.startup import import_quickly
 
 FORMULA_FLAGS, GPT_FLAGS = ("towards", "spread", "tc"), ("int8", "draft", "draft_tokens")
 
@@ -35,8 +36,7 @@ def run(args: list[str]) -> None:
     add("--tc", type=float, help="The formulas' Tc in kelvin. By default, the training mean")
     options = vars(parser.parse_args(args[1:]))
 
-    from lit_optim.training import checkpoints  # slow to import, and `--help` has no need of it
-
+    checkpoints = import_quickly("lit_optim.training.checkpoints")  # `--help` has no need of it
     checkpoint = checkpoints.load(path := options.pop("ckpt_path"))
     stored = checkpoints.read_stamp(checkpoint)
     if "compositions" in stored:

@@ -87,7 +87,7 @@ def run_command(args):
     if args[0] == "fit":
         args += [flag for key in SMALLER if key in " ".join(args[:3]) for flag in SMALLER[key]]
         args += SHORT
-    args += ["--budget_sec=5"] * (args[0] == "tune")
+    args += ["--levers=precision"] * (args[0] == "tune")
     try:
         with torch.compiler.set_stance("force_eager"):
             main(args)
@@ -133,7 +133,7 @@ def test_every_block_runs(page):
         if language == "bash":
             run_shell(text)
         elif language == "python":
-            exec(text.replace("max_epochs=20", "max_epochs=2, budget_sec=5"), names)
+            exec(text.replace("max_epochs=20", "max_epochs=2, levers=['precision']"), names)
         elif language == "yaml":
             if isinstance(yaml.safe_load(text), list):
                 text = f"trainer:\n  callbacks:\n{textwrap.indent(text, '    ')}"

@@ -4,8 +4,8 @@ import functools
 import hashlib
 import re
 from collections.abc import Iterable
+from dataclasses import dataclass
 from fractions import Fraction
-from typing import NamedTuple
 
 from lit_optim.errors import InputError
 
@@ -43,7 +43,8 @@ class Unusable(InputError):
     """The message is a reason that many formulas may share."""
 
 
-class Formula(NamedTuple):
+@dataclass(frozen=True)
+class Formula:
     """`terms` are symbols and amounts, in order. `changes` says what reading did to the text."""
 
     terms: tuple[tuple[str, Fraction], ...]
@@ -58,6 +59,10 @@ class Formula(NamedTuple):
 
     def composition(self) -> int:
         """A 63-bit digest that is blind to the order and the scale of the terms."""
+        return self._digest
+
+    @functools.cached_property
+    def _digest(self) -> int:
         total = sum(amount for _, amount in self.terms)
         text = " ".join(f"{symbol}{amount / total}" for symbol, amount in sorted(self.terms))
         return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest()) >> 1
