@@ -105,17 +105,18 @@ class Evidence(nn.Module):
 
     def forward(self, peaks: Peaks, row: Tensor, sums: Tensor) -> tuple[Tensor, Hits]:
         """`sums` is `(cleavages, 4)`. Few ions meet a peak, and only those cost any more work."""
-        mz = torch.addcmul(self.shift, sums[:, self.source], self.scale)
+        mz = torch.addcmul(self.shift, sums.index_select(1, self.source), self.scale)
         peak, error = peaks.find(row[:, None], mz)
         window = _window(mz)
         cleavage, ion = (error.abs() < window).nonzero().unbind(1)
         cell = cleavage * len(IONS) + ion
-        peak, error = peak.view(-1)[cell], error.view(-1)[cell] / window.view(-1)[cell]
+        peak, error, window = (x.view(-1).index_select(0, cell) for x in (peak, error, window))
+        error = error / window
         close = 1 - error.abs()
         errors = torch.stack([error, (6 * error).tanh(), close, close**4, close**16], 1)
         kind = (ion[:, None] == torch.arange(len(IONS), device=ion.device)).to(errors.dtype)
         vectors = peaks.vectors.index_select(0, peak) * (kind @ self.gain)
-        vectors = (vectors + self.match(torch.cat([kind, errors], 1))).relu()
+        vectors = (vectors + self.match(torch.cat([kind, errors], 1))).relu_()
         summed = vectors.new_zeros(sums.shape[0], vectors.shape[1]).index_add_(0, cleavage, vectors)
         return summed, Hits(cleavage, ion, peak)
 

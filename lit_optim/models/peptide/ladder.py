@@ -73,8 +73,8 @@ class Proposer(nn.Module):
         self, read: Read, row: Tensor, mass: Tensor, goal: Tensor, last: Tensor, token: Tensor
     ) -> tuple[Tensor, ...]:
         """The evidence for adding `token` to a suffix that weighs `mass` and ends in `last`."""
-        residue = self.masses[token]
-        pair = (residue + self.masses[last]) * (last != PAD)
+        residue = self.masses.index_select(0, token)
+        pair = (residue + self.masses.index_select(0, last)) * (last != PAD)
         sums = torch.stack([mass + residue, goal - mass - residue, residue, pair], 1)
         vectors, hits = self.evidence(read.peaks, row, sums)
         return vectors, *hits
@@ -87,8 +87,9 @@ class Proposer(nn.Module):
         return self.logits(read, beams, parent, token, evidence), evidence
 
     def extend(self, read: Read, beams: Beams, parent: Tensor, token: Tensor) -> Tensor:
-        row, mass, goal = beams.row[parent], beams.mass[parent], beams.goal[parent]
-        return self.cleavages(read, row, mass, goal, beams.last()[parent], token)[0]
+        columns = (beams.row, beams.mass, beams.goal, beams.last())
+        row, mass, goal, last = (column.index_select(0, parent) for column in columns)
+        return self.cleavages(read, row, mass, goal, last, token)[0]
 
     def logits(
         self, read: Read, beams: Beams, parent: Tensor, token: Tensor, evidence: Tensor
@@ -100,8 +101,8 @@ class Proposer(nn.Module):
         context = self.layers[0](
             (history + self.last(beams.last()) + read.summary[beams.row]).relu()
         )
-        x = self.layers[1](evidence) + context.index_select(0, parent) + self.next(token)
-        return self.head(self.layers[2](x.relu()).relu())[:, 0].float()
+        x = self.layers[1](evidence).add_(context.index_select(0, parent)).add_(self.next(token))
+        return self.head(self.layers[2](x.relu_()).relu_())[:, 0].float()
 
 
 class Neighbourhood(nn.Module):

@@ -11,7 +11,7 @@ from torch import Tensor
 from lit_optim.models.peptide.residues import ISOTOPE, PAD, WATER, ResidueTable
 
 ISOTOPE_PENALTY = 3.0  # nats: instruments pick the wrong isotope for about one precursor in twenty
-MARGIN = 20.0  # nats behind a spectrum's best beam at which another is dropped
+MARGIN = 12.0  # nats behind a spectrum's best beam at which another is dropped
 # Masses up to this many Da are checked against all sums of residues. Beyond it, those are dense.
 REACH_DA, GRID_DA, GRID_SLACK_DA = 1500, 0.001, 0.005
 
