@@ -1,3 +1,5 @@
+import atexit
+import gc
 import os
 
 import pytest
@@ -9,6 +11,11 @@ from tests import helpers
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("quick")
 torch.set_num_threads(1)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each collection in a test walks all of torch and transformers
+    atexit.register(gc.unfreeze)
 
 
 def pytest_runtest_setup(item):

@@ -18,6 +18,7 @@ from lit_optim.hardware import device
 from lit_optim.runs.arguments import recipes
 from tests.helpers import ROOT, TINY_PEPTIDE, assert_identical, shared_file, small_flags
 
+FIRST_TRIED = ("peptide_quick", "peptide_real", "peptide_4090", "gpt_quick", "latent_prompt")
 LAST = "lightning_logs/version_0/checkpoints/last.ckpt"
 TINY = [f"--model.{key}={value}" for key, value in TINY_PEPTIDE.items()]
 FIT = ["fit", "--config", "peptide_quick", *TINY, "--data.batch_size=8", "--data.eval_size=12"]
@@ -137,7 +138,10 @@ def test_a_checkpoint_cannot_choose_what_is_imported(run, capsys, monkeypatch, n
     assert not Path("ran").exists()
 
 
-@pytest.mark.parametrize("recipe", recipes())
+@pytest.mark.parametrize(
+    "recipe",
+    [x if x in FIRST_TRIED else pytest.param(x, marks=pytest.mark.slow) for x in recipes()],
+)
 def test_every_recipe_starts_on_a_cpu_without_bfloat16(recipe, monkeypatch, caplog):
     monkeypatch.setattr(device, "has_fast_bfloat16", lambda _: False)
     small = small_flags(recipe)

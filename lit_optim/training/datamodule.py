@@ -36,23 +36,33 @@ class SeededData(ModelData):
             split: self.hparams[f"{split}_path"] for split in ("train", "val", "test", "predict")
         }
         self.seed = int(os.environ.get("PL_GLOBAL_SEED", 0))
-        self.first = 0
+        self._resumed = 0, 0
 
     def state_dict(self) -> dict[str, Any]:
-        done, ranks = internals.batches_done(self._owner), self._owner.world_size
-        return {"seed": self.seed, "first": self.first + done * ranks, "done": done}
+        """`done` counts one rank's batches, and `used` those of all ranks."""
+        done = internals.batches_done(self._owner)
+        return {
+            "seed": self.seed,
+            "used": self._first + done * self._owner.world_size,
+            "done": done,
+        }
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """With another number of ranks, the run still goes on at the first batch that it lacks."""
-        self.seed, done = state_dict["seed"], state_dict.get("done", 0)
-        self.first = state_dict.get("first", 0) - done * self._owner.world_size
+        self.seed = state_dict["seed"]
+        self._resumed = state_dict.get("used", 0), state_dict.get("done", 0)
+
+    @property
+    def _first(self) -> int:
+        """With another number of ranks, a run still goes on at the first batch that it lacks."""
+        used, done = self._resumed
+        return used - done * self._owner.world_size
 
     def train_loader[BatchT](
         self, make_batch: Callable[[int, int], BatchT], epoch_batches: int, **options: Any
     ) -> TrainLoader[BatchT]:
         workers = self.hparams.get("num_workers", 0)
         return TrainLoader(
-            self._owner, make_batch, epoch_batches, workers, first=self.first, **options
+            self._owner, make_batch, epoch_batches, workers, first=self._first, **options
         )
 
 
