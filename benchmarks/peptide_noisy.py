@@ -36,22 +36,22 @@ def report(what, checkpoint, folder, targets, *flags):
         )
 
 
-def streaming(checkpoint, folder, counts):
+def predict(checkpoint, folder, count, beams):
     """The file is the 100 raw spectra, over and over."""
-    path, text = Path(folder, "many.mgf"), RAW.read_text()
+    path = Path(folder, "many.mgf")
+    with path.open("w") as file:
+        file.writelines([RAW.read_text()] * (count // 100))
     flags = [f"--ckpt_path={checkpoint}", f"--data.predict_path={path}", f"--output={path}.mztab"]
-    for count in counts:
-        with path.open("w") as file:
-            file.writelines([text] * (count // 100))
-        start = time.perf_counter()
-        peak = peak_memory_gib("predict", *flags, f"--trainer.default_root_dir={folder}")
-        seconds = time.perf_counter() - start
-        row(f"predict, {count:,} spectra", f"{seconds:.0f} s, peak {1024 * peak:.0f} MiB")
+    flags += [f"--trainer.default_root_dir={folder}", f"--model.beams={beams}"]
+    start = time.perf_counter()
+    peak = peak_memory_gib("predict", *flags)
+    measured = f"{time.perf_counter() - start:.0f} s, peak {1024 * peak:.0f} MiB"
+    row(f"predict, {count:,} spectra, {beams} beams", measured)
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--cases", nargs="+", default=["noisy", "real", "streaming"])
+    parser.add_argument("--cases", nargs="+", default=["noisy", "real", "streaming", "rate"])
     parser.add_argument("--checkpoint", help="of peptide_real; by default, one is trained")
     parser.add_argument("--counts", type=int, nargs="+", default=[10_000, 100_000])
     arguments = parser.parse_args()
@@ -60,10 +60,13 @@ if __name__ == "__main__":
         if "noisy" in arguments.cases:
             noisy = train("peptide_noisy", f"{folder}/noisy", 15)
             report("last stage", noisy, folder, {"seq_acc": 0.75})
-        if {"real", "streaming"} & {*arguments.cases}:
+        if arguments.cases != ["noisy"]:
             real = arguments.checkpoint or train("peptide_real", f"{folder}/real", 60)
         if "real" in arguments.cases:
             targets = {"peptide_recall": 0.3}
             report("128 real spectra", real, folder, targets, f"--data.test_path={LABELLED}")
         if "streaming" in arguments.cases:
-            streaming(real, folder, arguments.counts)
+            for count in arguments.counts:
+                predict(real, folder, count, beams=1)
+        if "rate" in arguments.cases:
+            predict(real, folder, 5000, beams=32)
