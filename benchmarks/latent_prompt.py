@@ -114,8 +114,8 @@ def speed(path, max_bytes, preparing, rounds):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--max-bytes", type=int, nargs="+", default=[512, 2048])
-    parser.add_argument("--examples", type=int, default=320 if ON_CPU else 4096)
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--examples", type=int, default=160 if ON_CPU else 4096)
+    parser.add_argument("--rounds", type=int, default=2)
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         os.environ.setdefault("HF_HOME", str(Path.home() / ".cache" / "huggingface"))

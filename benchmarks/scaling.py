@@ -65,7 +65,7 @@ def sharding(recipe):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=2)
     arguments = parser.parse_args()
     os.environ.update(OMP_NUM_THREADS="1", PYTHONPATH=os.getcwd())  # noqa: PTH109
     header("Several processes")

@@ -118,7 +118,7 @@ class LadderSequencer(Sequencer):
         row, step = (truth != PAD).nonzero().unbind(1)
         tokens = truth[row] * (torch.arange(truth.shape[1], device=row.device) < step[:, None])
         mass = (masses.cumsum(1) - masses)[row, step]
-        beams = Beams(row, tokens, mass, goal[row], *[mass] * 3)
+        beams = Beams(row, tokens, mass, goal[row], isotope=mass, score=mass, state=mass)  # unread
         usable = (self.table.inner | self.table.terminal).to(row.device)
         parent, token = usable.expand(len(row), -1).nonzero().unbind(1)
         right = token == truth[row, step][parent]
@@ -152,10 +152,8 @@ class LadderSequencer(Sequencer):
 
 def _reversing_order(tokens: Tensor) -> Tensor:
     """Reverses each row's residues, and leaves what follows them in place."""
-    columns, lengths = (
-        torch.arange(tokens.shape[1], device=tokens.device),
-        (tokens >= UNK).sum(1, True),
-    )
+    columns = torch.arange(tokens.shape[1], device=tokens.device)
+    lengths = (tokens >= UNK).sum(1, keepdim=True)
     return (lengths - 1 - columns).where(columns < lengths, columns)
 
 
