@@ -1,6 +1,7 @@
 """A run's record: its settings at the start, and its summary at the end."""
 
 import shlex
+import signal
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -50,6 +51,13 @@ class RunRecord(SaveConfigCallback):
             )
         width = max(map(len, lines), default=0)
         say(trainer, "".join(f"\n{key:{width}}  {value}" for key, value in lines.items()))
+
+    def on_test_batch_end(self, trainer: Trainer, *_: Any, **__: Any) -> None:
+        """Lightning catches SIGTERM in every command, and acts on it only in `fit`."""
+        if trainer.received_sigterm and trainer.state.fn != "fit":
+            raise SystemExit(128 + signal.SIGTERM)
+
+    on_validation_batch_end = on_predict_batch_end = on_test_batch_end
 
     def on_exception(self, trainer: Trainer, *_: Any) -> None:
         for callback in trainer.checkpoint_callbacks:

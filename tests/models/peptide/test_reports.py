@@ -1,4 +1,5 @@
 import csv
+import signal
 import socket
 from pathlib import Path
 
@@ -57,6 +58,18 @@ def test_from_simulation_through_fine_tuning_to_mztab():
         excess = (psm["exp_mass_to_charge"] - psm["calc_mass_to_charge"]) * psm["charge"]
         assert min(abs(excess), abs(excess - 1.00335)) < 51e-6 * facts["pepmass"][0] * psm["charge"]
         assert len(psm["opt_global_aa_scores"].split(",")) == len(psm["sequence"])
+
+
+def test_sigterm_stops_predict_and_leaves_no_output(monkeypatch):
+    main(["fit", "--config=peptide_noisy", "--model.width=8", "--trainer.max_steps=1"])
+    monkeypatch.setattr(
+        LadderSequencer, "predict_step", lambda *_: signal.raise_signal(signal.SIGTERM) or []
+    )
+    before = signal.getsignal(signal.SIGTERM)
+    with pytest.raises(SystemExit, match="143"):
+        main(["predict", "--ckpt_path", LAST, "--output=out.tsv"])
+    signal.signal(signal.SIGTERM, before)
+    assert not Path("out.tsv").exists()
 
 
 def test_modifications_in_mztab():
