@@ -113,7 +113,7 @@ def speed(path, max_bytes, preparing, rounds):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--max-bytes", type=int, nargs="+", default=[512, 2048])
+    parser.add_argument("--max-bytes", type=int, nargs="+", default=[2048])
     parser.add_argument("--examples", type=int, default=160 if ON_CPU else 4096)
     parser.add_argument("--rounds", type=int, default=2)
     arguments = parser.parse_args()

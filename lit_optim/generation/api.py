@@ -159,12 +159,17 @@ def ready_to_decode(model: Any) -> Iterator[None]:
     module = _module_of(model)
     modes = [(part, part.training) for part in module.modules()]
     device = next(module.parameters(), torch.empty(0)).device
+    threads = torch.get_num_threads()
     try:
+        if getattr(model, "has_own_threads", False):  # torch's idle ones would spin on their cores
+            torch.set_num_threads(1)
         if any(training for _, training in modes):
             module.eval()
         with torch.no_grad(), keeping_random_state(device), packed_linears(module):
             yield
     finally:
+        if torch.get_num_threads() != threads:
+            torch.set_num_threads(threads)
         for part, training in modes:  # parents first
             if part.training != training:
                 part.train(training)

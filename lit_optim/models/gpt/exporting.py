@@ -83,6 +83,8 @@ def graph(network: Transformer) -> Graph:
 class ExportedGPT:
     """A `Decoder`."""
 
+    has_own_threads = True
+
     def __init__(self, runner: Runner, shape: Shape, stop_tokens: list[int]) -> None:
         self.runner, self.shape = runner, shape
         self.context_limit, self.stop_tokens = shape.context, stop_tokens
