@@ -113,18 +113,18 @@ def speed(path, max_bytes, preparing, rounds):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--max-bytes", type=int, nargs="+", default=[2048])
+    parser.add_argument("--max-bytes", type=int, nargs="+", default=[2048, 512])
     parser.add_argument("--examples", type=int, default=160 if ON_CPU else 4096)
     parser.add_argument("--rounds", type=int, default=2)
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         os.environ.setdefault("HF_HOME", str(Path.home() / ".cache" / "huggingface"))
         os.environ["XDG_CACHE_HOME"] = folder
-        path, smallest = write_sample(folder, arguments.examples), min(arguments.max_bytes)
+        path, longest = write_sample(folder, arguments.examples), max(arguments.max_bytes)
         header("Latent prompts")
-        preparing, peak = alone(ours, path, smallest, steps=4)
+        preparing, peak = alone(ours, path, longest, steps=4)
         row("tokenizing and caching, samples/s", f"{1 / preparing:.1f}")
-        _, theirs = alone(plain, path, smallest, BATCH, torch.bfloat16, True, steps=4)
+        _, theirs = alone(plain, path, longest, BATCH, torch.bfloat16, True, steps=4)
         what = f"peak memory at batch {BATCH}, ours and the reference's, GiB"
         row(what, f"{peak:.2f} and {theirs:.2f}", "half", peak <= theirs / 2)
         for max_bytes in arguments.max_bytes:
