@@ -193,5 +193,7 @@ def test_the_wheel_ships_the_recipes():
     subprocess.run([*pip, str(ROOT)], check=True)
     environment = os.environ | {"PYTHONPATH": "site"}
     subprocess.run([sys.executable, "site/bin/lit-optim", *FIT], check=True, env=environment)
-    assert {path.stem for path in Path("site/lit_optim/configs").iterdir()} == recipes().keys()
+    assert {path.stem for path in Path("site/lit_optim/configs").rglob("*.yaml")} == set(
+        recipes("**/*.yaml")
+    )
     assert Path(LAST).exists()
