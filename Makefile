@@ -11,7 +11,8 @@ test: $(READY)
 	$(BIN)/pytest -q -n 2 -m "not slow"
 
 test-slow: $(READY)
-	$(BIN)/pytest -q -n 2 -m slow
+	$(BIN)/pytest -q -n 2 -m slow --ignore tests/tuning
+	$(BIN)/pytest -q -m slow tests/tuning  # it times its trials, so it needs the machine to itself
 
 lint: $(READY)
 	$(BIN)/ruff check .
