@@ -177,6 +177,34 @@ def test_a_real_signal_to_the_whole_process_group(number):
 
 
 @pytest.mark.slow
+def test_the_quick_exit_is_silent():
+    result = subprocess.run(
+        [sys.executable, "-m", "lit_optim", "fit", "--help"], capture_output=True
+    )
+    assert (result.returncode, result.stderr) == (0, b"")
+
+
+@pytest.mark.slow
+def test_the_exit_loses_no_file_and_no_error():
+    Path("mine.py").write_text(
+        "import lightning.pytorch as pl\n"
+        "LOG = open('module', 'w')\n"
+        "class Sloppy(pl.Callback):\n"
+        "    shared = open('class', 'w')\n"
+        "    def on_train_end(self, *_):\n"
+        "        self.own = open('instance', 'w')\n"
+        "        for file in (LOG, self.shared, self.own):\n"
+        "            file.write('kept')\n"
+        "        raise RuntimeError('planted')\n"
+    )
+    command = [sys.executable, "-m", "lit_optim", *FIT, "--trainer.callbacks+=mine.Sloppy"]
+    result = subprocess.run(command, capture_output=True, text=True)
+    assert result.returncode == 1
+    assert "RuntimeError: planted" in result.stderr and "leaked" not in result.stderr
+    assert [Path(x).read_text() for x in ("module", "class", "instance")] == ["kept"] * 3
+
+
+@pytest.mark.slow
 def test_real_spectra_are_memorised():
     path = shared_file("spectra/casanovo_sample_proforma.mgf")
     main(["fit", "--config=peptide_quick", f"--data.train_path={path}", "--trainer.max_steps=200"])
