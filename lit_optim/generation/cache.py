@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from lit_optim.generation.prompts import Prompts
+from lit_optim.hardware.kernels import attend_from_one_token
 
 
 class KVCache:
@@ -42,14 +43,12 @@ class KVCache:
         There may be fewer key and value heads than query heads.
         """
         key, value = self.append(layer, key, value)
-        rows, heads, count, dim = query.shape
-        if count == 1:  # query heads that share their keys read them together
-            query = query.reshape(rows, key.shape[1], -1, dim)
-        causal, grouped = self.mask is None and count > 1, query.shape[1] != key.shape[1]
-        mixed = F.scaled_dot_product_attention(
-            query, key, value, self.mask, is_causal=bool(causal), enable_gqa=bool(grouped)
+        if query.shape[2] == 1:
+            return attend_from_one_token(query, key, value, self.mask)
+        grouped = bool(query.shape[1] != key.shape[1])
+        return F.scaled_dot_product_attention(
+            query, key, value, self.mask, is_causal=self.mask is None, enable_gqa=grouped
         )
-        return mixed.reshape(rows, heads, count, -1)
 
     def append(self, layer: Hashable, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
         """Store the new keys and values. Returns all of them, for attention under `mask`."""
@@ -106,6 +105,18 @@ class KVCache:
                 self._constants[name] = [x.new_empty(len(self.pads), *x.shape[1:]) for x in tensors]
             for kept, new in zip(self._constants[name], tensors, strict=True):
                 kept[rows] = new
+
+    @property
+    def has_constants(self) -> bool:
+        return bool(self._constants)
+
+    def start_with(self, common: "KVCache") -> None:
+        """Fill as many columns as one row's cache has, from it. Padding pushes its end out."""
+        self.advance(common.length)
+        sources = (self.columns - self.pads[:, None]).clamp(min=0)
+        for layer, pair in common._layers.items():
+            for kept, new in zip(self._storage(layer, *pair), pair, strict=True):
+                kept[:, :, : self.length] = new[0][:, sources].transpose(0, 1)
 
     def repeat(self, times: int) -> None:
         self._replace(lambda tensor: tensor.repeat_interleave(times, 0))

@@ -1,5 +1,6 @@
 """How the loop calls a model: with a cache, or on the whole sequence each time."""
 
+import contextlib
 from collections.abc import Mapping
 from typing import Any, Protocol
 
@@ -17,7 +18,9 @@ class Decoder(Protocol):
 
     It may also have `context_limit` (its number of positions), `stop_tokens`, and `replayable`
     (True promises that `next_logits` does the same work on each call, as a CUDA graph needs).
+    With `has_own_threads`, torch keeps to one thread and leaves the cores to another runtime.
     To check a draft's guesses it needs `last_logits`: as `next_logits`, but after each new token.
+    That promises a causal model, so the tokens that all prompts start with are then read only once.
     """
 
     def __call__(self, tokens: Tensor, **context: Tensor) -> Tensor:
@@ -36,6 +39,7 @@ class Driver:
         self.caches = hasattr(model, "next_logits")
         self.causal = True
         self.checks_guesses = hasattr(model, "last_logits")
+        self.shares_prefixes = self.checks_guesses  # it can read a prompt in two parts
         self.limit: int | None = getattr(model, "context_limit", None)
         self.stop_tokens: list[int] = list(getattr(model, "stop_tokens", []))
         self.pad_token: int | None = None
@@ -44,6 +48,10 @@ class Driver:
 
     def prepare(self, tokens: Tensor, mask: Tensor, context: Mapping[str, Tensor]) -> Prompts:
         return lined_up(tokens, mask, context)
+
+    def decoding(self) -> contextlib.AbstractContextManager[Any]:
+        """All calls of one decoding are made inside it."""
+        return contextlib.nullcontext()
 
     def begin(self, cache: KVCache) -> None:
         """Called with each new cache."""

@@ -1,13 +1,16 @@
 """Drivers for the causal and encoder-decoder models of `transformers`, as they are."""
 
+import contextlib
 import inspect
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 from transformers import cache_utils
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.modeling_outputs import BaseModelOutput
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from lit_optim.errors import require
 from lit_optim.generation.cache import KVCache
@@ -45,6 +48,27 @@ class _CrossAttention(_SelfAttention):
         return self.cache.once(self.index, lambda: (key_states, value_states))
 
 
+def _attend_in_groups(
+    module: Any,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Any,
+    *args: Any,
+    **options: Any,
+) -> tuple[Tensor, None]:
+    """For one new token, heads that share their keys read them together, and copy none."""
+    rows, heads, count, dim = query.shape
+    by_head = options.get("position_bias") is not None or (
+        attention_mask is not None and attention_mask.shape[1] > 1
+    )
+    if count > 1 or heads == key.shape[1] or by_head:
+        return sdpa_attention_forward(module, query, key, value, attention_mask, *args, **options)
+    query, options["is_causal"] = query.reshape(rows, key.shape[1], -1, dim), False
+    mixed, _ = sdpa_attention_forward(None, query, key, value, attention_mask, *args, **options)  # type: ignore[arg-type]
+    return mixed.transpose(1, 2).reshape(rows, 1, heads, -1), None
+
+
 class Causal(Driver):
     def __init__(self, model: Any) -> None:
         require(
@@ -62,6 +86,11 @@ class Causal(Driver):
         )
         self.causal, self.checks_guesses = not model.config.is_encoder_decoder, True
         self.limit = getattr(model.config.get_text_config(), "max_position_embeddings", None)
+        # Token types can make a prompt bidirectional, and some rotations depend on its length.
+        rotation = str(getattr(model.config.get_text_config(), "rope_parameters", ""))
+        self.shares_prefixes = not (
+            "token_type_ids" in self.takes or "dynamic" in rotation or "longrope" in rotation
+        )
         stops = model.generation_config.eos_token_id
         self.stop_tokens = [stops] if isinstance(stops, int) else list(stops or [])
         self.pad_token = model.generation_config.pad_token_id
@@ -72,6 +101,14 @@ class Causal(Driver):
     def prepare(self, tokens: Tensor, mask: Tensor, context: Mapping[str, Tensor]) -> Prompts:
         require(not context, "Models from `transformers` take no context. Give embeddings instead.")
         return super().prepare(tokens, mask, context)
+
+    @contextlib.contextmanager
+    def decoding(self) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            if ALL_ATTENTION_FUNCTIONS["sdpa"] is sdpa_attention_forward:  # not the user's own
+                ALL_ATTENTION_FUNCTIONS["sdpa"] = _attend_in_groups
+                stack.callback(ALL_ATTENTION_FUNCTIONS.__delitem__, "sdpa")
+            yield
 
     def begin(self, cache: KVCache) -> None:
         self.past = self._view(cache, _SelfAttention)

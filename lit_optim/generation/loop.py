@@ -46,37 +46,38 @@ def decode(
         stepper: In place of the usual one.
     """
     stepper = stepper or Stepper(driver, prompts, steps, use_cache, compile)
-    logits = stepper.prefill(prompts, num_samples)
+    with driver.decoding():
+        logits = stepper.prefill(prompts, num_samples)
 
-    rows = torch.arange(len(logits), device=logits.device)  # those in the batch, in its order
-    live, lengths = torch.ones_like(rows, dtype=torch.bool), torch.zeros_like(rows)
-    tokens = rows.new_full((steps, len(rows)), pad_token)
-    log_probs = torch.zeros_like(tokens, dtype=torch.float32)
-    draws = sampling.draws(len(rows), steps, rows.device)
-    stops = rows.new_tensor(list(stop_tokens))
-    read_every = 1 if watch else stepper.read_every
+        rows = torch.arange(len(logits), device=logits.device)  # those in the batch, in its order
+        live, lengths = torch.ones_like(rows, dtype=torch.bool), torch.zeros_like(rows)
+        tokens = rows.new_full((steps, len(rows)), pad_token)
+        log_probs = torch.zeros_like(tokens, dtype=torch.float32)
+        draws = sampling.draws(len(rows), steps, rows.device)
+        stops = rows.new_tensor(list(stop_tokens))
+        read_every = 1 if watch else stepper.read_every
 
-    for step in range(steps):
-        chosen = stepper.choose(sampling, logits, None if draws is None else draws[rows, step])
-        tokens[step].index_copy_(0, rows, chosen.where(live, pad_token))
-        lengths.index_add_(0, rows, live.long())
-        if with_log_probs:
-            scores = logits.float().log_softmax(-1).gather(1, chosen[:, None])[:, 0]
-            log_probs[step].index_copy_(0, rows, scores.where(live, 0))
-        if watch:
-            watch(tokens[step], logits)
-        if step + 1 == steps:
-            break
-        if stop_tokens:
-            live &= (chosen[:, None] != stops).all(1)
-        if goes_on:
-            live &= goes_on(rows, step, chosen)
-        if (stop_tokens or goes_on) and step % read_every == 0:
-            if not (count := int(live.sum())):
+        for step in range(steps):
+            chosen = stepper.choose(sampling, logits, None if draws is None else draws[rows, step])
+            tokens[step].index_copy_(0, rows, chosen.where(live, pad_token))
+            lengths.index_add_(0, rows, live.long())
+            if with_log_probs:
+                scores = logits.float().log_softmax(-1).gather(1, chosen[:, None])[:, 0]
+                log_probs[step].index_copy_(0, rows, scores.where(live, 0))
+            if watch:
+                watch(tokens[step], logits)
+            if step + 1 == steps:
                 break
-            if (order := stepper.shrink(live, count)) is not None:
-                rows, live, chosen = rows[order], live[order], chosen[order]
-        logits = stepper(chosen)
+            if stop_tokens:
+                live &= (chosen[:, None] != stops).all(1)
+            if goes_on:
+                live &= goes_on(rows, step, chosen)
+            if (stop_tokens or goes_on) and step % read_every == 0:
+                if not (count := int(live.sum())):
+                    break
+                if (order := stepper.shrink(live, count)) is not None:
+                    rows, live, chosen = rows[order], live[order], chosen[order]
+            logits = stepper(chosen)
 
     longest = int(lengths.max())
     return Generation(tokens[:longest].T.contiguous(), log_probs[:longest].T.contiguous(), lengths)

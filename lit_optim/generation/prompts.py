@@ -27,6 +27,15 @@ class Prompts(NamedTuple):
         context = {name: value[rows] for name, value in self.context.items()}
         return Prompts(self.tokens[rows, least:], pads - least, least < most, context)
 
+    def common_start(self) -> "Prompts":
+        """As one row: the tokens that all rows begin with, short of any row's last."""
+        rows, length = self.tokens.shape[:2]
+        columns = torch.arange(length - int(self.pads.max()) - 1, device=self.pads.device)
+        numbers = torch.arange(rows, device=columns.device)[:, None]
+        starts = self.tokens[numbers, columns + self.pads[:, None]]
+        same = (starts == starts[:1]).all((0, *range(2, starts.ndim)))
+        return Prompts(starts[:1, : int(same.cumprod(0).sum())], 0 * self.pads[:1], False, {})
+
 
 def padded(rows: Sequence[Sequence[int] | Tensor]) -> tuple[Tensor, Tensor]:
     """Tokens and their mask, padded on the right."""

@@ -17,6 +17,8 @@ from lit_optim.hardware.device import is_cpu
 Step = Callable[[Tensor, KVCache], Tensor]
 COMPILED_WINDOW, REPLAYED_WINDOW = 16, 256  # keys; the first is a step, the second a minimum
 PREFILL_TOKENS = 1024  # at a time on a CPU, so that activations stay in its cache
+CPU_PASS_TOKENS, GPU_PASS_TOKENS = 128, 8192  # a pass costs no more than so many further tokens
+SMALLEST_COMMON_SHARE = 1 / 8  # of the prompts; the rest then needs a mask, which is slower
 STEPS_TO_REPAY_RECORDING = 6
 STEPS_BETWEEN_READS = 8  # on a GPU, where a read makes the host wait
 FREE_ROWS = 32  # a replayed step takes no longer with this many rows than with one
@@ -46,6 +48,7 @@ class Stepper:
         self._shape: tuple[int, int | None] | None = None
         self._graph: torch.cuda.CUDAGraph | None = None
         self._driver, self._in_pieces = driver, use_cache and is_cpu(device)
+        self._shares_prefixes = use_cache and driver.shares_prefixes
 
     def prefill(self, prompts: Prompts, copies: int = 1) -> Tensor:
         """Each prompt is read once, and then becomes `copies` rows."""
@@ -65,14 +68,16 @@ class Stepper:
 
     def _prefill(self, prompts: Prompts) -> Tensor:
         count, length = prompts.tokens.shape[:2]
-        size = max(1, PREFILL_TOKENS // length)
+        common = self._read_common_start(prompts)
+        size = max(1, PREFILL_TOKENS // (length - (common.length if common else 0)))
         if count <= size or not self._in_pieces:
-            return self._fill(self.cache, prompts)
+            return self._fill(self.cache, prompts, common)
         self.cache.advance(length)
         logits = []
         for rows in (slice(start, start + size) for start in range(0, count, size)):
             piece = prompts.pick(rows)
-            logits.append(self._fill(cache := KVCache(piece, 0, self._driver.limit, False), piece))
+            cache = KVCache(piece, 0, self._driver.limit, False)
+            logits.append(self._fill(cache, piece, common))
             self.cache.absorb(cache, rows)
         self._driver.begin(self.cache)
         return torch.cat(logits)
@@ -103,10 +108,25 @@ class Stepper:
         pays = len(live) > max(FREE_ROWS, 2 * count) if self.replays else len(live) > count
         return self.cache.keep(live) if pays else None
 
-    def _fill(self, cache: KVCache, prompts: Prompts) -> Tensor:
+    def _read_common_start(self, prompts: Prompts) -> KVCache | None:
+        """A system prompt or few-shot examples are read once, if that repays another pass."""
+        count, length = prompts.tokens.shape[:2]
+        worth = CPU_PASS_TOKENS if is_cpu(prompts.tokens.device) else GPU_PASS_TOKENS
+        if not self._shares_prefixes or prompts.context or (count - 1) * length < worth:
+            return None
+        start = prompts.common_start()
+        if start.tokens.shape[1] < max(worth / (count - 1), SMALLEST_COMMON_SHARE * length):
+            return None
+        self._fill(cache := KVCache(start, 0, self._driver.limit, False), start)
+        return None if cache.has_constants else cache  # they may depend on the whole prompt
+
+    def _fill(self, cache: KVCache, prompts: Prompts, common: KVCache | None = None) -> Tensor:
         self._driver.begin(cache)
-        cache.advance(prompts.tokens.shape[1])
-        return _step(self._next_logits, prompts.tokens, cache)
+        if common:
+            cache.start_with(common)
+        tokens = prompts.tokens[:, cache.length :]
+        cache.advance(tokens.shape[1])
+        return _step(self._next_logits, tokens, cache)
 
     def _window(self) -> int | None:
         if self.replays:

@@ -14,7 +14,10 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 # Up to this many keys, or scores in all, plain matmuls beat the CPU's fused attention, whose
 # backward pass is slow.
-SHORT_ATTENTION_KEYS, FEW_ATTENTION_SCORES = 512, 2**23
+SHORT_ATTENTION_KEYS, FEW_ATTENTION_SCORES = 512, 2**25
+FEW_CAUSAL_SCORES = 2**23  # the fused kernel skips half of these
+MANY_HEADS = 128  # over all rows, from which that kernel's cost for each head outweighs its work
+FLOAT32_SOFTMAX_KEYS = range(16, 32)  # these fill a CPU's vector in float32, and not in bfloat16
 SMALLEST_COARSE_RATE = 0.01  # below it, rounding a rate to 16 bits would change it noticeably
 
 ATTENTION_KERNELS = {
@@ -35,9 +38,11 @@ def attend(
     groups, length = query.shape[1] // key.shape[1], key.shape[2]
     if torch.compiler.is_exporting():  # no choice may depend on a size
         return F.scaled_dot_product_attention(query, key, value, mask, is_causal=causal)
-    decoding = query.shape[2] == 1 and not query.requires_grad
-    large = length > SHORT_ATTENTION_KEYS and query[..., 0].numel() * length > FEW_ATTENTION_SCORES
-    if query.device.type != "cpu" or large or decoding:
+    if query.shape[2] == 1 and not (causal or query.requires_grad):
+        return attend_from_one_token(query, key, value, mask)
+    few = FEW_CAUSAL_SCORES if causal else FEW_ATTENTION_SCORES
+    large = length > SHORT_ATTENTION_KEYS and query[..., 0].numel() * length > few
+    if query.device.type != "cpu" or large:
         return F.scaled_dot_product_attention(
             query, key, value, mask, is_causal=causal, enable_gqa=bool(groups > 1)
         )
@@ -47,8 +52,24 @@ def attend(
         mask = torch.ones(length, length, dtype=torch.bool).tril()
     scores = (query * query.shape[-1] ** -0.5) @ key.mT
     if mask is not None:
-        scores = scores + torch.where(mask, 0.0, -math.inf).to(scores.dtype)
+        scores += torch.where(mask, 0.0, -math.inf).to(scores.dtype)
+    if not torch.compiler.is_compiling() and length in FLOAT32_SOFTMAX_KEYS:
+        scores = scores.to(torch.promote_types(scores.dtype, torch.float32))
     return scores.softmax(-1).to(value.dtype) @ value
+
+
+def attend_from_one_token(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Tensor:
+    """As `attend`, for a step of decoding. Query heads that share their keys read them together."""
+    rows, heads, _, dim = query.shape
+    query = query.reshape(rows, key.shape[1], -1, dim)
+    if query.is_cpu and not torch.compiler.is_compiling() and rows * key.shape[1] >= MANY_HEADS:
+        scores = (key @ (query * dim**-0.5).mT).mT
+        scores = scores.to(torch.promote_types(scores.dtype, torch.float32))
+        scores = scores if mask is None else scores.where(mask, -math.inf)
+        mixed = scores.softmax(-1).to(value.dtype) @ value
+    else:
+        mixed = F.scaled_dot_product_attention(query, key, value, mask)
+    return mixed.reshape(rows, heads, 1, -1)
 
 
 def _draw(seed: int, count: int) -> np.ndarray:

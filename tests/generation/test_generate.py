@@ -1,5 +1,6 @@
 import functools
 import random
+from unittest import mock
 
 import pytest
 import torch
@@ -46,6 +47,42 @@ def test_a_prefill_in_pieces_gives_the_same(kind, monkeypatch):
     whole = run()
     monkeypatch.setattr(stepping, "PREFILL_TOKENS", 2)
     close(run(), whole)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@settings(max_examples=5)
+@given(st.lists(TOKEN, max_size=9), PROMPTS, st.sampled_from([4, 1024]))
+def test_reading_a_common_start_once_gives_the_same(kind, start, ends, piece):
+    prompts = [start + end for end in ends]
+    run = functools.partial(
+        generate, shared(kind), prompts, max_new_tokens=4, return_log_probs=True
+    )
+    with mock.patch.multiple(stepping, CPU_PASS_TOKENS=1, PREFILL_TOKENS=piece):
+        close(run(), run(use_cache=False))
+
+
+@pytest.mark.parametrize("embedded", [False, True])
+def test_a_common_start_is_read_once(embedded, device, monkeypatch):
+    monkeypatch.setattr(stepping, "GPU_PASS_TOKENS", stepping.CPU_PASS_TOKENS)
+    model, shapes = build("llama").to(device), []
+    tokens, mask = (x.to(device) for x in padded([[5, 6] * 20 + row for row in RAGGED]))
+    expected = generate(model, tokens, mask, max_new_tokens=2, stop_tokens=[], use_cache=False)
+    model.model.norm.register_forward_hook(lambda _, x, __: shapes.append(x[0].shape[:2]))
+    given = (
+        {"inputs_embeds": model.model.embed_tokens(tokens)} if embedded else {"input_ids": tokens}
+    )
+    result = generate(model, **given, attention_mask=mask, max_new_tokens=2, stop_tokens=[])
+    assert shapes == [(1, 40), (5, 5), (5, 1)]
+    assert_identical(result, expected)
+    assert hf.modeling_utils.ALL_ATTENTION_FUNCTIONS["sdpa"].__name__ == "sdpa_attention_forward"
+
+
+def test_a_prompt_whose_length_changes_the_rotation_is_read_whole():
+    factors = {"short_factor": [1.0] * 4, "long_factor": [9.0] * 4, "rope_theta": 10.0}
+    rope = {"rope_type": "longrope", "original_max_position_embeddings": 42, **factors}
+    model, prompts = build("llama", rope_parameters=rope), [[5, 6] * 20 + [n] * 5 for n in range(8)]
+    run = functools.partial(generate, model, prompts, max_new_tokens=2, return_log_probs=True)
+    close(run(), run(use_cache=False))
 
 
 def from_transformers(model, tokens, mask, **options):

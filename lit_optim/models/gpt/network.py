@@ -46,7 +46,10 @@ def rotate(x: Tensor, rotation: Rotation) -> Tensor:
 
 
 def capped(logits: Tensor, cap: float | None) -> Tensor:
-    return logits.float() if cap is None else cap * torch.tanh(logits.float() / cap)
+    """cap * tanh(logits / cap), by way of the sigmoid, which a CPU computes much faster."""
+    if cap is None:
+        return logits.float()
+    return ((logits.float() * (2 / cap)).sigmoid_() * (2 * cap)).sub_(cap)
 
 
 class SquaredReLU(nn.Module):
