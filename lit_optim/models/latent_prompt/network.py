@@ -12,6 +12,7 @@ from lit_optim.hardware.kernels import attend
 from lit_optim.nn.transformer import merge_heads, split_heads
 
 CPU_PIECE_BYTES = 1024
+LENGTH_MULTIPLE = 32  # each new size of a matrix product costs oneDNN a new kernel
 
 
 class PostNormLayer(nn.TransformerEncoderLayer):
@@ -72,7 +73,7 @@ class ByteEncoder(nn.Module):
         size = max(1, CPU_PIECE_BYTES // text.shape[1]) if is_cpu(text.device) else len(text)
         if size >= len(text):
             return self._encode(text, mask)
-        pieces = zip(text.split(size), mask.split(size), strict=True)
+        pieces = map(_trimmed, text.split(size), mask.split(size))
         return torch.cat([checkpoint(self._encode, *x, use_reentrant=False) for x in pieces])
 
     def _encode(self, text: Tensor, mask: Tensor) -> Tensor:
@@ -84,6 +85,11 @@ class ByteEncoder(nn.Module):
                 else layer(x, mask)
             )
         return self.pooler(self.norm(x), mask)
+
+
+def _trimmed(text: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
+    length = math.ceil(int(mask.sum(1).max()) / LENGTH_MULTIPLE) * LENGTH_MULTIPLE
+    return text[:, :length], mask[:, :length]
 
 
 class StateEncoder(nn.Module):

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from benchmarks.reference.latent_prompt import PlainLatentPrompt
-from lit_optim.models.latent_prompt import LatentPrompt
+from lit_optim.models.latent_prompt import LatentPrompt, network
 from lit_optim.models.latent_prompt.evaluation import transmitted
 from lit_optim.models.latent_prompt.examples import Example
 from lit_optim.models.latent_prompt.losses import losses
@@ -124,3 +124,16 @@ def test_the_anchor_may_be_the_assistants_header(folder):
         == "</s>\n<s>assistant\ncat</s>"
     )
     assert copy.deepcopy(model.language_models)[0] is model.language_models[0]
+
+
+def test_the_encoder_in_trimmed_pieces_equals_it_whole(monkeypatch):
+    encoder, text = network.ByteEncoder(16, 2, 3, 2, False), torch.randint(256, (4, 90))
+    mask = torch.arange(90) < torch.tensor([[90], [5], [32], [33]])
+
+    def outcome():
+        latent = encoder(text, mask)
+        return latent, torch.autograd.grad(latent.square().sum(), [*encoder.parameters()])
+
+    whole = outcome()
+    monkeypatch.setattr(network, "CPU_PIECE_BYTES", 1)
+    torch.testing.assert_close(outcome(), whole, atol=1e-4, rtol=1e-4)
