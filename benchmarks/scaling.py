@@ -1,9 +1,11 @@
 """From one single-thread process to two under DDP, and the memory that sharding saves."""
 
 import argparse
+import functools
 import json
 import os
 import re
+import socket
 import subprocess
 import sys
 import tempfile
@@ -11,33 +13,39 @@ import tempfile
 from lightning.pytorch import Callback
 
 from benchmarks.common import header, lit_optim, row, speedup_row, spread
+from benchmarks.turns import Turn, take_turns
+from lit_optim.cli import main
 from lit_optim.hardware import memory
 
 COMMON = ["--trainer.accelerator=cpu", "--trainer.limit_val_batches=0"]
 COMMON += ["--trainer.enable_checkpointing=false", "--trainer.enable_progress_bar=false"]
-STEPS = {"peptide_quick": 150, "gpt_quick": 50}
+RECIPES = ("peptide_quick", "gpt_quick")
 
 
-def rate(output):
-    return float(re.search(r"throughput +([\d,.]+)", output)[1].replace(",", ""))
+class Samples(Callback):
+    def on_train_batch_end(self, trainer, *_):
+        if Turn.current:  # the second rank has none, and waits for the first's gradients
+            Turn.current(trainer.datamodule.batch_size * trainer.world_size)
+
+
+def fit(recipe, ranks):
+    flags = ["fit", f"--config={recipe}", "--trainer.max_steps=100000", *COMMON]
+    flags += ["--trainer.callbacks+=benchmarks.scaling.Samples"]
+    if ranks == 2:
+        flags += ["--config=multi_gpu", "--trainer.devices=2"]
+        with socket.create_server(("127.0.0.1", 0)) as free:
+            os.environ.update(MASTER_PORT=str(free.getsockname()[1]), LOCAL_RANK="0")
+        silent = dict.fromkeys(("stdout", "stderr"), subprocess.DEVNULL)
+        second = os.environ | {"LOCAL_RANK": "1"}
+        subprocess.Popen([sys.executable, "-m", "lit_optim", *flags], env=second, **silent)
+    main(flags)
 
 
 def scaling(recipe, rounds):
-    """Two unconnected runs side by side show what the machine itself allows."""
-    flags = ["fit", f"--config={recipe}", f"--trainer.max_steps={STEPS[recipe]}", *COMMON]
-    one, two, apart = [], [], []
-    for _ in range(rounds):
-        one.append(rate(lit_optim(*flags)))
-        two.append(rate(lit_optim(*flags, "--config=multi_gpu", "--trainer.devices=2")))
-        command = [sys.executable, "-m", "lit_optim", *flags]
-        options = {"stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL, "text": True}
-        runs = [
-            subprocess.Popen([*command, f"--trainer.default_root_dir={n}"], **options) for n in "ab"
-        ]
-        apart.append(sum(rate(run.communicate()[0]) for run in runs))
-    row(f"{recipe}: one process, samples/s", spread(one, 0))
-    speedup_row(f"{recipe}: two, times one", two, one, 1.8)
-    speedup_row(f"{recipe}: two unconnected runs, times one", apart, one)
+    loops = {ranks: functools.partial(fit, recipe, ranks) for ranks in (1, 2)}
+    _, rates = take_turns(loops, rounds, seconds=2)
+    row(f"{recipe}: one process, samples/s", spread(rates[1], 0))
+    speedup_row(f"{recipe}: two, times one", rates[2], rates[1], 1.8)
 
 
 class Footprint(Callback):
@@ -65,12 +73,12 @@ def sharding(recipe):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=2)
+    parser.add_argument("--rounds", type=int, default=11)
     arguments = parser.parse_args()
     os.environ.update(OMP_NUM_THREADS="1", PYTHONPATH=os.getcwd())  # noqa: PTH109
     header("Several processes")
     with tempfile.TemporaryDirectory() as folder:
         os.chdir(folder)
-        for recipe in STEPS:
+        for recipe in RECIPES:
             scaling(recipe, arguments.rounds)
         sharding("formula_vae_4060")

@@ -1,11 +1,15 @@
 """Sharing the optimizer's state out among the ranks (ZeRO stage 1; Rajbhandari et al., 2020)."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from lightning.pytorch.strategies import DDPStrategy
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.optim import Optimizer
+
+BROADCAST_BYTES = 2**25
 
 
 class ShardedDDP(DDPStrategy):
@@ -20,6 +24,7 @@ class ShardedOptimizer(ZeroRedundancyOptimizer):
 
     _all_state_dicts: list[dict[str, Any]]
     _param_to_index: dict[Any, int]
+    _partition_parameters: Callable[[], list[list[dict[str, Any]]]]
 
     def __init__(self, whole: Any) -> None:
         def local(groups: list[dict[str, Any]]) -> Optimizer:
@@ -34,6 +39,12 @@ class ShardedOptimizer(ZeroRedundancyOptimizer):
             loss = closure() if closure else None
         super().step(**options)
         return loss
+
+    def _sync_params(self) -> None:
+        """ZeRO's own sends each parameter apart, which can take longer than the step."""
+        for rank, groups in enumerate(self._partition_parameters()):
+            if weights := [x.data for group in groups for x in group["params"]]:
+                dist._broadcast_coalesced(self.process_group, weights, BROADCAST_BYTES, rank)
 
     def state_dict(self) -> dict[str, Any]:
         state = super().state_dict()
