@@ -12,7 +12,6 @@ from lit_optim.errors import import_extra, require
 from lit_optim.startup import import_quickly
 from lit_optim.tables import align
 
-MODELS = {"residues": "peptide", "compositions": "formula_vae", "tokenizer": "gpt"}  # by stamp
 ROUNDS = 3
 
 
@@ -40,7 +39,7 @@ def export(ckpt_path: str, output: Path, int8: bool, val_path: str | None) -> No
     )
     require(int8 or not val_path, "--val_path is for the comparison that --int8 makes.")
     checkpoint = checkpoints.load(ckpt_path)
-    model = next((MODELS[key] for key in checkpoints.read_stamp(checkpoint) if key in MODELS), None)
+    model = checkpoints.model_in(checkpoint)
     require(bool(model), f"{ckpt_path} holds no peptide sequencer, formula VAE or GPT.")
     exporter = importlib.import_module(f"lit_optim.models.{model}.exporting")
     with graphs.quiet():

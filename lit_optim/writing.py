@@ -6,7 +6,9 @@ import importlib
 from lit_optim.errors import require
 from lit_optim.startup import import_quickly
 
-FORMULA_FLAGS, GPT_FLAGS = ("towards", "spread", "tc"), ("int8", "draft", "draft_tokens")
+NAMES = {"gpt": "a GPT", "formula_vae": "a formula VAE"}
+OWN_FLAGS = dict.fromkeys(("int8", "draft", "draft_tokens"), "gpt")
+OWN_FLAGS |= dict.fromkeys(("towards", "spread", "tc"), "formula_vae")
 
 
 def run(args: list[str]) -> None:
@@ -38,14 +40,11 @@ def run(args: list[str]) -> None:
 
     checkpoints = import_quickly("lit_optim.training.checkpoints")  # `--help` has no need of it
     checkpoint = checkpoints.load(path := options.pop("ckpt_path"))
-    stored = checkpoints.read_stamp(checkpoint)
-    if "compositions" in stored:
-        for flag in GPT_FLAGS:
-            require(flag not in options, f"--{flag} is for a GPT, and {path} holds a formula VAE.")
-        model = "formula_vae"
-    else:
-        require("tokenizer" in stored, f"{path} holds no GPT and no formula VAE.")
-        for flag in FORMULA_FLAGS:
-            require(flag not in options, f"--{flag} is for a formula VAE, and {path} holds a GPT.")
-        model = "gpt"
+    model = checkpoints.model_in(checkpoint)
+    require(model in NAMES, f"{path} holds no GPT and no formula VAE.")
+    for flag, owner in OWN_FLAGS.items():
+        require(
+            flag not in options or owner == model,
+            f"--{flag} is for {NAMES[owner]}, and {path} holds {NAMES[model]}.",
+        )
     importlib.import_module(f"lit_optim.models.{model}.command").write(checkpoint, **options)

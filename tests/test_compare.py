@@ -112,9 +112,9 @@ CLEAN = "epoch,step,val_loss\n0,9,0.41\n1,19,0.35\n"
         (CLEAN.replace(",", ";").upper(), "val_loss, final 0.35 0.35"),
         ("\ufeffMy run\r\n\r\n" + CLEAN.replace(",", "\t") + "\t\t\n", "val_loss, final 0.35 0.35"),
         ("step, val_loss, note\n9, 0.41, fine\n19, 0.35\n", "val_loss, final 0.35 0.35"),
-        (CLEAN.replace("0.35", "n/a"), "line 3: val_loss is 'n/a'"),
-        (CLEAN.replace("0.35", "0,35"), "line 3: it has too many cells"),
-        ("", "no header line"),
+        (CLEAN.replace("0.35", "n/a"), "metrics.csv:3: val_loss is 'n/a'"),
+        (CLEAN.replace("0.35", "0,35"), "metrics.csv:3: the row has more fields"),
+        ("", "no header with a column named step"),
     ],
 )
 def test_metrics_as_a_spreadsheet_saves_them(capsys, text, expected):

@@ -1,10 +1,12 @@
 """`torch.compile` as a callback."""
 
+import contextlib
 import functools
 import inspect
 import types
 from collections.abc import Callable, Iterator
 from typing import Any
+from unittest import mock
 
 import torch
 from lightning.pytorch import LightningModule, Trainer
@@ -76,7 +78,7 @@ class Compile(Callback):
         self.seconds, self.graphs, self.recompilations = 0.0, 0, 0
         self._pending = False
         self._targets: list[tuple[nn.Module, str]] = []
-        self._originals: list[tuple[nn.Module, str, Any]] = []
+        self._undo: contextlib.ExitStack | None = None
 
     def applies_to(self, device: torch.device) -> bool:
         return self.devices is None or device.type in self.devices
@@ -100,11 +102,11 @@ class Compile(Callback):
                 self._patch(module, "forward", _replayed(trainer, module))
             self._targets, self._pending = [], False
             self._checked = False
-        if self._originals:
+        if self._undo:
             self._before = compiled_so_far()
 
     def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
-        if not self._originals:
+        if not self._undo:
             return
         graphs, seconds = (a - b for a, b in zip(compiled_so_far(), self._before, strict=True))
         if graphs:
@@ -156,15 +158,13 @@ class Compile(Callback):
         return forward
 
     def _patch(self, module: nn.Module, name: str, replacement: Any) -> None:
-        self._originals.append((module, name, vars(module).get(name)))
-        setattr(module, name, replacement)
+        self._undo = self._undo or contextlib.ExitStack()
+        self._undo.enter_context(mock.patch.object(module, name, replacement))
 
     def _restore(self) -> None:
-        while self._originals:
-            module, name, original = self._originals.pop()
-            delattr(module, name)
-            if original is not None:
-                setattr(module, name, original)
+        if self._undo:
+            self._undo.close()
+        self._undo = None
 
 
 def _replayed(trainer: Trainer, module: nn.Module) -> Callable[..., Any]:

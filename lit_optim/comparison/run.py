@@ -1,6 +1,5 @@
 """Reading a run's folder: its settings, and the scalars of its TensorBoard or CSV logger."""
 
-import csv
 import math
 from collections import defaultdict
 from collections.abc import Iterator
@@ -12,6 +11,7 @@ import yaml
 from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
 
 from lit_optim.errors import InputError, require
+from lit_optim.training.records import table_records
 
 EVENTS = "events.out.tfevents.*"
 
@@ -98,33 +98,20 @@ def _stages(rows: Part) -> list[Part]:
 
 def _table(file: Path) -> Iterator[tuple[str, Point]]:
     """CSVLogger's file, also after a spreadsheet has saved it. Columns of notes are passed over."""
-    lines = file.read_text(encoding="utf-8-sig", errors="replace").splitlines()
-    headers = (
-        (number, separator)
-        for number, line in enumerate(lines)
-        for separator in ",;\t"
-        if separator in line
-        and "step" in (cell.strip(' "').lower() for cell in line.split(separator))
-    )
-    start, separator = next(headers, (None, ""))
-    require(start is not None, f"{file} has no header line with a `step` column.")
-    names, *rows = csv.reader(lines[start:], delimiter=separator, skipinitialspace=True)
-    columns: dict[str, dict[int, float]] = defaultdict(dict)
+    columns: dict[str, dict[str, float]] = defaultdict(dict)
     unreadable: dict[str, str] = {}
-    for number, row in enumerate(rows, len(lines) - len(rows) + 1):
-        require(not any(row[len(names) :]), f"{file}, line {number}: it has too many cells.")
-        for name, cell in zip(names, row, strict=False):
-            name = name.strip().lower()
+    for place, fields in table_records(file, ["step"], errors="replace"):
+        for name, cell in fields.items():
             try:
-                if cell.strip():
-                    columns[name][number] = float(cell)
+                if cell and cell.strip():
+                    columns[name][place] = float(cell)
             except ValueError:
-                unreadable.setdefault(name, f"line {number}: {name} is {cell!r}")
+                unreadable.setdefault(name, f"{place}: {name} is {cell!r}")
     for name, values in columns.items():
-        require(name not in unreadable, f"{file}, {unreadable.get(name)}, which is not a number.")
-        for number, value in values.items() if name != "step" else ():
-            require(number in columns.get("step", ()), f"{file}, line {number}: it has no step.")
-            yield name, Point(int(columns["step"][number]), value, None)
+        require(name not in unreadable, f"{unreadable.get(name)}, which is not a number.")
+        for place, value in values.items() if name != "step" else ():
+            require(place in columns.get("step", ()), f"{place}: the row has no step.")
+            yield name, Point(int(columns["step"][place]), value, None)
 
 
 def _settings(folder: Path) -> dict[str, str]:

@@ -47,7 +47,7 @@ def complete(args: list[str]) -> list[str]:
     if found.ckpt_path in (None, "null") or (args[0] == "fit" and means_newest(found.ckpt_path)):
         return args
 
-    settings = stored_settings(checkpoints.load(found.ckpt_path))
+    settings = stored_settings(checkpoints.load(found.ckpt_path, "meta"))
     first = [f"--config={json.dumps(settings)}"] if settings else []
     if args[0] == "fit" and not found.config:
         config = run_folder(found.ckpt_path) / "config.yaml"

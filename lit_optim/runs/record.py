@@ -11,7 +11,7 @@ from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.cli import SaveConfigCallback
 
 from lit_optim.callbacks import LastCheckpoint, ThroughputLogger
-from lit_optim.callbacks.base import say, tensorboards
+from lit_optim.callbacks.base import log_text, say, tensorboards
 
 TRAINER_SETTINGS = ("precision", "max_steps", "accumulate_grad_batches", "gradient_clip_val")
 
@@ -32,7 +32,7 @@ class RunRecord(SaveConfigCallback):
             metrics = dict.fromkeys([*filter(None, monitors), "throughput/samples_per_sec"])
             for summary in hparams(settings, metrics):
                 writer.file_writer.add_summary(summary)
-            writer.add_text("config", "".join(f"    {line}\n" for line in text.splitlines()))
+            log_text(trainer, "config", text)
 
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         lines = {

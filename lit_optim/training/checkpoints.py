@@ -15,6 +15,7 @@ from lit_optim.errors import InputError, require
 
 FORMAT_VERSION = 1
 KEY = "lit_optim"
+MODEL_BY_STATE = {"residues": "peptide", "compositions": "formula_vae", "tokenizer": "gpt"}
 
 
 def plain(value: Any) -> Any:
@@ -55,6 +56,13 @@ def read_stamp(checkpoint: Mapping[str, Any]) -> dict[str, Any]:
     return checkpoint[KEY]
 
 
+def model_in(checkpoint: Mapping[str, Any]) -> str | None:
+    """The folder under `models` that can read the checkpoint without a Trainer."""
+    return next(
+        (MODEL_BY_STATE[key] for key in read_stamp(checkpoint) if key in MODEL_BY_STATE), None
+    )
+
+
 def require_unchanged(
     checkpoint: Mapping[str, Any], module: LightningModule, names: Iterable[str]
 ) -> None:
@@ -88,13 +96,13 @@ class StreamingIO(TorchCheckpointIO):
             torch.save(checkpoint, file)
 
 
-def load(path: str) -> dict[str, Any]:
-    """Read a checkpoint without running any code from it."""
+def load(path: str, device: str = "cpu") -> dict[str, Any]:
+    """Read a checkpoint without running any code from it. For `meta`, no tensor is read."""
     filesystem, name = fsspec.url_to_fs(path)
     require(filesystem.isfile(name), f"There is no checkpoint file at {path}.")
     with filesystem.open(name) as file:
         try:
-            checkpoint = torch.load(file, map_location="cpu", weights_only=True)
+            checkpoint = torch.load(file, map_location=device, weights_only=True)
         except Exception as error:  # torch raises a different type for each kind of damage
             raise InputError(
                 f"Cannot load {path}: it is truncated, is no checkpoint, or holds objects that "

@@ -1,7 +1,7 @@
 """What the models' DataModules share."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from lightning.pytorch import LightningDataModule, LightningModule, Trainer
@@ -50,6 +50,18 @@ class SeededData(ModelData):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self.seed = state_dict["seed"]
         self._resumed = state_dict.get("used", 0), state_dict.get("done", 0)
+
+    def val_dataloader(self) -> Iterable[Any]:
+        return self._eval_loader("val")
+
+    def test_dataloader(self) -> Iterable[Any]:
+        return self._eval_loader("test")
+
+    def predict_dataloader(self) -> Iterable[Any]:
+        return self._eval_loader("predict")
+
+    def _eval_loader(self, split: str) -> Iterable[Any]:
+        raise NotImplementedError
 
     @property
     def _first(self) -> int:

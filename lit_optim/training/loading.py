@@ -88,6 +88,9 @@ class GroupedRows:
         self._held: dict[int, list[Tensor]] = {}
 
     def __call__(self, number: int) -> Tensor:
+        if self.budget == math.inf:  # all groups have as many batches
+            group, place = divmod(number, self._group_rows // self.count)
+            return self._group(group)[place]
         while self._starts[-1] <= number:
             self._starts.append(self._starts[-1] + len(self._group(len(self._starts) - 1)))
         group = bisect.bisect(self._starts, number) - 1

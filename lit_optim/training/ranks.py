@@ -21,6 +21,8 @@ COLLECTIVES = (
     "all_to_all_single", "barrier", "broadcast", "broadcast_object_list", "gather", "reduce",
     "reduce_scatter", "reduce_scatter_tensor", "scatter",
 )  # fmt: skip
+# For `self.log` of a value that has been reduced already. Without them, Lightning warns.
+EQUAL_ON_ALL_RANKS: dict[str, Any] = {"sync_dist": True, "reduce_fx": "max"}
 POLL_SEC, GRACE_SEC = 0.25, 10.0
 
 

@@ -49,9 +49,9 @@ def records(file: Path, columns: Collection[str]) -> Iterator[Record]:
         yield place, lower_keys(fields)
 
 
-def table_records(file: Path, columns: Collection[str]) -> Iterator[Record]:
-    """As `records`, for a file that is CSV or TSV whatever its name."""
-    return ((place, lower_keys(fields)) for place, fields in _table(file, columns))
+def table_records(file: Path, columns: Collection[str], errors: str = "strict") -> Iterator[Record]:
+    """As `records`, for a file that is CSV or TSV whatever its name. `errors` is as for `open`."""
+    return ((place, lower_keys(fields)) for place, fields in _table(file, columns, errors))
 
 
 def lower_keys(fields: dict[str, Any]) -> dict[str, Any]:
@@ -79,8 +79,8 @@ def _decoded(file: Path, read: Any, size: int) -> str:
         raise InputError(f"{file}:{number}: this is not UTF-8. Save the file as UTF-8.") from None
 
 
-def _lines(file: Path) -> Iterator[str]:
-    with file.open(encoding="utf-8-sig") as text:
+def _lines(file: Path, errors: str = "strict") -> Iterator[str]:
+    with file.open(encoding="utf-8-sig", errors=errors) as text:
         lines = iter(lambda: _decoded(file, text.readline, MAX_LINE), "")
         for number, line in enumerate(lines, 1):
             require(len(line) < MAX_LINE, f"{file}:{number}: the line is over 64 MiB long.")
@@ -99,8 +99,8 @@ def _json_lines(file: Path, _: Collection[str]) -> Iterator[Record]:
                 ) from None
 
 
-def _table(file: Path, columns: Collection[str]) -> Iterator[Record]:
-    lines = _lines(file)
+def _table(file: Path, columns: Collection[str], errors: str = "strict") -> Iterator[Record]:
+    lines = _lines(file, errors)
     for skipped, line in enumerate(itertools.islice(lines, TITLE_LINES), 1):  # noqa: B007
         marks = "\t,;|" if file.suffix.lower() == ".tsv" else ",\t;|"  # the first wins a tie
         splits = {mark: next(csv.reader([line], delimiter=mark), []) for mark in marks}

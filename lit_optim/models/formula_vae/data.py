@@ -74,15 +74,6 @@ class FormulaData(SeededData):
             lambda number, _: select(whole, rows(number)), epoch, keep_epochs=True
         )
 
-    def val_dataloader(self) -> EvalLoader[Batch]:
-        return self._eval_loader("val")
-
-    def test_dataloader(self) -> EvalLoader[Batch]:
-        return self._eval_loader("test")
-
-    def predict_dataloader(self) -> EvalLoader[Batch]:
-        return self._eval_loader("predict")
-
     def _held_out(self, split: str) -> list[Sample]:
         own = bool(self.paths[split])
         first = {x.formula.composition(): x for x in self._source(split if own else "train")[::-1]}

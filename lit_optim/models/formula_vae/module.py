@@ -28,12 +28,12 @@ from lit_optim.training.batches import IGNORED_LABEL
 from lit_optim.training.frozen import Teacher
 from lit_optim.training.optimizers import adamw_and_muon, cosine_schedule
 from lit_optim.training.precision import require_float32_inputs
+from lit_optim.training.ranks import EQUAL_ON_ALL_RANKS
 
 NETWORK_SETTINGS = ("width", "depth", "heads", "latent", "ordered")
 OPTIMIZER_SETTINGS = ("optimizer", "learning_rate", "restart_epochs")
 WEIGHT_DECAY, WARMUP_STEPS, LOWEST_RATE_SHARE = 0.01, 100, 0.01
 PROGRESS = ("teacher_forcing", "best_exact_match", "_epoch_counts")
-EQUAL_ON_ALL_RANKS: dict[str, Any] = {"sync_dist": True, "reduce_fx": "max"}
 SHOWN_FORMULAS = 8
 NO_VAE = "This checkpoint holds no formula VAE."
 

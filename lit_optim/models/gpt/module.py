@@ -20,6 +20,7 @@ from lit_optim.models.gpt.tokenizer import SMALLEST_VOCABULARY, Special, Tokeniz
 from lit_optim.training import checkpoints
 from lit_optim.training.frozen import Teacher
 from lit_optim.training.optimizers import CompositeOptimizer, Muon
+from lit_optim.training.ranks import EQUAL_ON_ALL_RANKS
 
 NETWORK_SETTINGS = ("architecture", *Shape._fields)
 OPTIMIZER_SETTINGS = ("optimizer", "rate_scale")
@@ -83,7 +84,7 @@ class GPT(LightningModule):
         self.hparams.update(checkpoints.plain(self.hparams))
         start = checkpoints.load(str(pretrained)) if pretrained else None
         if start:
-            require("tokenizer" in checkpoints.read_stamp(start), f"{pretrained} holds no GPT.")
+            require(checkpoints.model_in(start) == "gpt", f"{pretrained} holds no GPT.")
             stored = {name: start["hyper_parameters"][name] for name in NETWORK_SETTINGS}
             self.hparams.update(stored, pretrained=None)  # our own checkpoints stand alone
         self.tokenizer: Tokenizer | None = None
@@ -105,7 +106,7 @@ class GPT(LightningModule):
     @classmethod
     def restored(cls, checkpoint: dict[str, Any]) -> Self:
         """On the CPU, with a checkpoint's weights and tokenizer."""
-        require("tokenizer" in checkpoints.read_stamp(checkpoint), "This checkpoint holds no GPT.")
+        require(checkpoints.model_in(checkpoint) == "gpt", "This checkpoint holds no GPT.")
         with torch.device("meta"):
             model = cls(**{name: checkpoint["hyper_parameters"][name] for name in NETWORK_SETTINGS})
         model.to_empty(device="cpu").restore(checkpoint)
@@ -193,7 +194,7 @@ class GPT(LightningModule):
         nats, tokens, text_nats, size = self.trainer.strategy.reduce(self._sums, reduce_op="sum")
         split = "test" if self.trainer.testing else "val"
         values = {f"{split}/loss": nats / tokens, f"{split}/bpb": text_nats / (math.log(2) * size)}
-        self.log_dict(values, sync_dist=True, reduce_fx="max")  # already equal on all ranks
+        self.log_dict(values, **EQUAL_ON_ALL_RANKS)
 
     on_test_epoch_start, on_test_epoch_end = on_validation_epoch_start, on_validation_epoch_end
 

@@ -102,18 +102,9 @@ class QuestionData(SeededData):
         make_batch = functools.partial(_training_batch, split, rows)
         return self.train_loader(make_batch, epoch)
 
-    def val_dataloader(self) -> EvalLoader[Batch]:
-        return self._eval_loader("val")
-
-    def test_dataloader(self) -> EvalLoader[Batch]:
-        return self._eval_loader("test")
-
-    def predict_dataloader(self) -> EvalLoader[Batch]:
-        return self._eval_loader("predict")
-
-    def _eval_loader(self, name: str) -> EvalLoader[Batch]:
-        split = self.split(name)
-        return EvalLoader(self._owner, split.batch, len(split.examples), self.batch_size)
+    def _eval_loader(self, split: str) -> EvalLoader[Batch]:
+        rows = self.split(split)
+        return EvalLoader(self._owner, rows.batch, len(rows.examples), self.batch_size)
 
     def _source(self, split: str) -> list[Example]:
         if split not in self._read:

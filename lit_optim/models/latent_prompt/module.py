@@ -27,7 +27,7 @@ from lit_optim.training.batches import copied
 from lit_optim.training.loading import seeded_generator
 from lit_optim.training.optimizers import scheduled_adamw_and_muon
 from lit_optim.training.precision import require_float32_inputs
-from lit_optim.training.ranks import gather
+from lit_optim.training.ranks import EQUAL_ON_ALL_RANKS, gather
 
 DEFAULT_MODELS = ("HuggingFaceTB/SmolLM2-135M-Instruct", "distilbert/distilgpt2")
 NETWORK_SETTINGS = ("slots", "width", "heads", "depth", "anchor", "bos")
@@ -188,7 +188,7 @@ class LatentPrompt(LightningModule):
             f"{split}/{name}": sum(results[x, "latent"][name] for x in self.names) / len(self.names)
             for name in ("exact_match", "f1", "nll")
         }
-        self.log_dict(values, sync_dist=True, reduce_fx="max")  # already equal on all ranks
+        self.log_dict(values, **EQUAL_ON_ALL_RANKS)
         self.results = results
         log_text(self.trainer, f"{split}/table", table := evaluation.table(results))
         if self.trainer.state.fn != "fit":

@@ -21,7 +21,7 @@ from lit_optim.models.peptide.spectra import Batch, Preprocessing, Spectra
 from lit_optim.training import checkpoints
 from lit_optim.training.optimizers import scheduled_adamw_and_muon
 from lit_optim.training.precision import require_float32_inputs
-from lit_optim.training.ranks import gather
+from lit_optim.training.ranks import EQUAL_ON_ALL_RANKS, gather
 
 OPTIMIZER_SETTINGS = ("optimizer", "learning_rate", "weight_decay")
 PICTURED_SPECTRA = 2
@@ -157,7 +157,7 @@ class Sequencer(LightningModule):
         values |= self._accuracies(0, split)
         if self.accuracy[1].update_called:
             values |= self._accuracies(1, "val_first_stage")
-        self.log_dict(values, sync_dist=True, reduce_fx="max")  # already equal on all ranks
+        self.log_dict(values, **EQUAL_ON_ALL_RANKS)
         self._draw(
             f"{split}/precision_coverage", figures.coverage_curve, matching.precisions(matches)
         )

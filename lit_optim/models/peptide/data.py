@@ -112,13 +112,10 @@ class PeptideData(SeededData):
         stages = [last] if self.paths["val"] or self.realistic or first == last else [last, first]
         return [self._eval_loader("val", stage) for stage in stages]
 
-    def test_dataloader(self) -> EvalLoader[Batch]:
-        return self._eval_loader("test", self.stages[-1])
-
     def predict_dataloader(self) -> Iterable[Batch]:
         if path := self.paths["predict"]:
             return SpectrumStream(path, self._model.preprocessing, self.batch_size, self._owner)
-        return self._eval_loader("predict", self.stages[-1])
+        return self._eval_loader("predict")
 
     @property
     def _simulator(self) -> Simulator:
@@ -142,7 +139,7 @@ class PeptideData(SeededData):
             say(self._owner, self._files[split].summary())
         return self._files[split]
 
-    def _eval_loader(self, split: str, stage: Stage) -> EvalLoader[Batch]:
+    def _eval_loader(self, split: str, stage: Stage | None = None) -> EvalLoader[Batch]:
         if self.paths[split]:
             file = self._file(split)
             rows = file.encode(self._model.table)
@@ -159,7 +156,7 @@ class PeptideData(SeededData):
             )
             if split == "predict":
                 say(self._owner, "There is no predict_path, so simulated spectra are sequenced.")
-            simulate: Any = functools.partial(self._simulator, stage)
+            simulate: Any = functools.partial(self._simulator, stage or self.stages[-1])
             if self.realistic:
                 simulate = self._realistic_simulator(training=False)
             rows = simulate(self.eval_size, seeded_generator(EVALUATION_STREAMS[split]))
