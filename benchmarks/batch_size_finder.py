@@ -4,6 +4,7 @@ Each model raises an out-of-memory error above a fixed size, so that both meet t
 """
 
 import contextlib
+import functools
 import io
 import itertools
 import statistics
@@ -20,7 +21,7 @@ from benchmarks.common import BARE, DEVICE, header, quiet, row, spread
 from lit_optim.callbacks import BatchSizeFinder
 from lit_optim.hardware.device import clock
 
-SWEEP_ROUNDS, SWEEP_SEC = 5, 0.4
+SWEEP_ROUNDS, REMATCH_ROUNDS, SWEEP_SEC = 5, 11, 0.4
 # A network, the shape of a sample, and the largest batch that fits.
 PROJECTS = {
     "MLP": (lambda: [nn.Linear(256, 1024), nn.ReLU(), nn.Linear(1024, 1024)], (256,), 3000),
@@ -111,11 +112,25 @@ def measure(name, repeats=3):
     rounds = [[fit_rate(name, size) for size in sizes] for _ in range(SWEEP_ROUNDS)]
     rates = dict(zip(sizes, map(statistics.median, zip(*rounds, strict=True)), strict=True))
     best = max(rates, key=rates.get)
-    shares = [rates[size] / rates[best] for size in chosen]
+    row(
+        f"{name}: in the sweep, share of its best",
+        spread([rates[x] / rates[best] for x in chosen], 2),
+    )
+
+    @functools.cache
+    def rematch(size):
+        """The best of twenty noisy rates was partly lucky, so it has to win again."""
+        if size == best:
+            return 1.0
+        return statistics.median(
+            fit_rate(name, size) / fit_rate(name, best) for _ in range(REMATCH_ROUNDS)
+        )
+
+    shares = list(map(rematch, chosen))
     met = statistics.median(shares) >= 0.95
     row(f"{name}: rate at {chosen}, share of the best (at {best})", spread(shares, 2), 0.95, met)
     size = runs[0]["Lightning"][1]
-    row(f"{name}: the same at Lightning's {size}", f"{rates[size] / rates[best]:.2f}")
+    row(f"{name}: the same at Lightning's {size}", f"{rematch(size):.2f}")
 
 
 if __name__ == "__main__":

@@ -8,13 +8,18 @@ import tempfile
 import time
 from pathlib import Path
 
-from benchmarks.common import DATA, header, lit_optim, row
+import torch
+
+from benchmarks.common import DATA, header, lit_optim, race, row, spread
+from lit_optim import generate
+from lit_optim.metrics import SequenceExactMatch
+from lit_optim.models.gpt import GPT
 
 LAST = "lightning_logs/version_0/checkpoints/last.ckpt"
 ONE_STEP = ["--trainer.max_steps=1", "--trainer.limit_val_batches=0"]
 
 
-def seconds(*args):
+def seconds(args):
     start = time.perf_counter()
     lit_optim(*args)
     return f"{time.perf_counter() - start:.1f}"
@@ -59,6 +64,42 @@ def commands(scale):
     }
 
 
+def by_model_size(scale):
+    """A GPT of 10M parameters, or at scale 10 of 100M."""
+    depth, vocabulary = {1: (5, 6144), 10: (12, 10_240)}[scale]
+    flags = [
+        f"--model.depth={depth}",
+        f"--model.width={64 * depth}",
+        f"--model.vocab_size={vocabulary}",
+    ]
+    flags += [f"--trainer.default_root_dir=gpt{scale}", "--data.batch_size=1", *ONE_STEP]
+    trained = f"--ckpt_path=gpt{scale}/{LAST}"
+    return {
+        "fit to the first checkpoint: a GPT": ("fit", "--config=gpt_quick", *flags),
+        "resume it for one step": ("fit", trained, "--trainer.max_steps=2"),
+        "generate 32 tokens from it": ("generate", trained, "--max_new_tokens=32"),
+        "export it": ("export", trained),
+    }
+
+
+def functions(scale):
+    """Those that have no benchmark at two sizes of their own."""
+    model, metric = GPT(depth=4, vocab_size=8192, context=256), SequenceExactMatch(0)
+    prompts = [torch.randint(8000, (10 + n % 90,)).tolist() for n in range(32 * scale)]
+    tokens = torch.randint(1000, (10_000 * scale, 100))
+    return {
+        "generate: 32 or 320 prompts": lambda: generate(
+            model, prompts, max_new_tokens=32, stop_tokens=[], top_k=50
+        ),
+        "SequenceExactMatch: 10,000 or 100,000 rows": lambda: metric(tokens, tokens),
+    }
+
+
+def at_both_sizes(cases, time_one):
+    for (name, small), large in zip(cases(1).items(), cases(10).values(), strict=True):
+        row(name, f"{time_one(small)}, and {time_one(large)} at ten times the size")
+
+
 if __name__ == "__main__":
     argparse.ArgumentParser(description=__doc__).parse_args()
     header("Commands, in seconds")
@@ -66,12 +107,13 @@ if __name__ == "__main__":
         os.chdir(folder)
         os.environ["XDG_CACHE_HOME"] = folder
         for words in (["--help"], ["fit", "--help"], ["export", "--help"]):
-            row(" ".join(words), seconds(*words))
+            row(" ".join(words), seconds(words))
         write_inputs(1), write_inputs(10)
-        for (name, small), large in zip(commands(1).items(), commands(10).values(), strict=True):
-            row(name, f"{seconds(*small)}, and {seconds(*large)} at ten times the size")
-        for kind in ("mgf", "txt", "csv"):
+        at_both_sizes(commands, seconds)
+        at_both_sizes(by_model_size, seconds)
+        for kind in ("mgf", "csv"):
             row(
-                f"export: the model of the {kind} file",
-                seconds("export", f"--ckpt_path={kind}1/{LAST}"),
+                f"export: the {kind} file's model",
+                seconds(["export", f"--ckpt_path={kind}1/{LAST}"]),
             )
+    at_both_sizes(functions, lambda call: spread(race({"": call}, 3)[0][""], 2))

@@ -102,6 +102,18 @@ def ragged(model, repeats):
     speedup_row("ragged: ours / transformers", seconds["transformers"], seconds["ours"], 3)
 
 
+def few_shot(model, repeats):
+    """16 prompts share their first 400 tokens, and have 20 of their own."""
+    tokens = random_prompts(16, 420)
+    tokens[:, :400] = tokens[0, :400].clone()
+    sides = {
+        "transformers": lambda: theirs(model, tokens, max_new_tokens=20, eos_token_id=None),
+        "ours": lambda: generate(model, tokens, max_new_tokens=20, stop_tokens=[]),
+    }
+    seconds, _ = race(sides, repeats)
+    speedup_row("few-shot: ours / transformers", seconds["transformers"], seconds["ours"], 2)
+
+
 def growth(model):
     """The median of 40 steps, after a prompt and after one ten times as long."""
     config, dtype = model.config, model.dtype
@@ -126,7 +138,7 @@ def growth(model):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--dtype", choices=["float32", "bfloat16"], default="float32")
-    parser.add_argument("--cases", nargs="+", default=["1", "16", "ragged", "growth"])
+    parser.add_argument("--cases", nargs="+", default=["1", "16", "ragged", "few-shot", "growth"])
     parser.add_argument("--compile", action="store_true", help="add both compiled modes")
     parser.add_argument("--random-weights", action="store_true", help="download nothing")
     parser.add_argument("--repeats", type=int, default=3)
@@ -137,6 +149,8 @@ if __name__ == "__main__":
     for case in arguments.cases:
         if case == "ragged":
             ragged(model, arguments.repeats)
+        elif case == "few-shot":
+            few_shot(model, arguments.repeats)
         elif case == "growth":
             growth(model)
         else:
