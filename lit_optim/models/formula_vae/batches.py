@@ -94,9 +94,10 @@ class Featurizer(nn.Module):
 
     def _raw(self, samples: Sequence[Sample]) -> tuple[Tensor, Tensor, Tensor]:
         slots = np.zeros((2, len(samples), SLOTS), np.float32)
-        for row, sample in enumerate(samples):
-            for slot, (symbol, amount) in enumerate(sample.formula.terms):
-                slots[:, row, slot] = ATOMIC_NUMBERS[symbol], amount
+        terms = [term for sample in samples for term in sample.formula.terms]
+        filled = np.arange(SLOTS) < np.array([[len(sample.formula.terms)] for sample in samples])
+        slots[0, filled] = [ATOMIC_NUMBERS[symbol] for symbol, _ in terms]
+        slots[1, filled] = [amount.numerator / amount.denominator for _, amount in terms]
         elements, amounts = torch.from_numpy(slots[0]).long(), torch.from_numpy(slots[1])
         pieces = (x.split(ROWS_AT_ONCE) for x in (elements, mole_fractions(amounts)))
         descriptors = [describe(self.table.cpu(), *piece) for piece in zip(*pieces, strict=True)]

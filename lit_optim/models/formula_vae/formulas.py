@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+import math
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -20,6 +21,7 @@ VOCABULARY = ["<pad>", "<start>", "<end>", *SYMBOLS, *"0123456789()/", *".,+-=:;
 TOKENS = {text: token for token, text in enumerate(VOCABULARY)}
 PAD, START, END = range(3)
 ZERO, OPEN, CLOSE, SLASH = (TOKENS[text] for text in "0()/")
+ONE = Fraction(1)
 MAX_TOKENS, SLOTS, MAX_CHARACTERS = 60, 12, 1000
 
 # Superscripts are charges or isotopes, so they are not read as amounts.
@@ -55,7 +57,8 @@ class Formula:
 
     def tokens(self) -> list[int]:
         """What follows START, through END."""
-        return [*(TOKENS[text] for text in re.findall(r"[A-Z][a-z]?|.", str(self))), END]
+        texts = (text for symbol, amount in self.terms for text in (symbol, *_spelled(amount)))
+        return [*map(TOKENS.__getitem__, texts), END]
 
     def composition(self) -> int:
         """A 63-bit digest that is blind to the order and the scale of the terms."""
@@ -63,8 +66,10 @@ class Formula:
 
     @functools.cached_property
     def _digest(self) -> int:
-        total = sum(amount for _, amount in self.terms)
-        text = " ".join(f"{symbol}{amount / total}" for symbol, amount in sorted(self.terms))
+        scale = math.lcm(*(amount.denominator for _, amount in self.terms))
+        atoms = {symbol: x.numerator * scale // x.denominator for symbol, x in self.terms}
+        total = sum(atoms.values())
+        text = " ".join(symbol + str(Fraction(atoms[symbol], total)) for symbol in sorted(atoms))
         return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest()) >> 1
 
 
@@ -84,7 +89,7 @@ def parse(text: str) -> Formula:
     written = _terms(text)
     amounts: dict[str, Fraction] = {}
     for symbol, amount in written:
-        amounts[symbol] = amounts.get(symbol, 0) + amount
+        amounts[symbol] = amounts[symbol] + amount if symbol in amounts else amount
     changes = {
         "the variable offset was left off": offsets,
         "a repeated element was summed": len(amounts) < len(written),
@@ -112,15 +117,17 @@ def _terms(text: str) -> list[tuple[str, Fraction]]:
             if symbol not in ATOMIC_NUMBERS:
                 raise Unusable("an unknown element")
             scaled = len(terms)
-            terms.append((symbol, Fraction(1)))
+            terms.append((symbol, ONE))
         elif piece["bracket"] == "(":
             opened.append(len(terms))
             scaled = None
         elif piece["bracket"] and opened:
             scaled = opened.pop()
         elif not piece["bracket"] and scaled is not None:
-            factor = Fraction((piece["fraction"] or piece["number"]).replace(",", "."))
-            terms[scaled:] = [(symbol, amount * factor) for symbol, amount in terms[scaled:]]
+            factor = _number(piece["fraction"] or piece["number"])
+            terms[scaled:] = [
+                (symbol, factor if x is ONE else x * factor) for symbol, x in terms[scaled:]
+            ]
             scaled = None
         else:
             raise Unusable("malformed")
@@ -129,5 +136,11 @@ def _terms(text: str) -> list[tuple[str, Fraction]]:
     return terms
 
 
+@functools.lru_cache(maxsize=2**14)
+def _number(text: str) -> Fraction:
+    return Fraction(text.replace(",", "."))
+
+
 def _spelled(amount: Fraction) -> str:
-    return str(amount) if amount.denominator == 1 else f"({amount})"
+    above, below = amount.as_integer_ratio()
+    return str(above) if below == 1 else f"({above}/{below})"
