@@ -50,13 +50,12 @@ gpu-report: $(READY)
 	$(BIN)/pytest -q -m gpu
 	$(BIN)/python -m benchmarks.peptide_training
 	$(BIN)/python -m benchmarks.callback_overhead
-	$(BIN)/python -m benchmarks.decoding --dtype bfloat16 --compile
+	$(BIN)/python -m benchmarks.decoding --dtype bfloat16 --random-weights --cases 1 16 few-shot
 	$(BIN)/python -m benchmarks.exact_match
 	$(BIN)/python -m benchmarks.gpt_training --cases 12
 	$(BIN)/python -m benchmarks.gpt_decoding --dtype bfloat16 --compile
 	$(BIN)/python -m benchmarks.formula_vae --cases on
 	$(BIN)/python -m benchmarks.peptide_noisy --cases noisy
-	$(BIN)/python -m benchmarks.latent_prompt
 
 $(READY): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv

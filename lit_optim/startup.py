@@ -14,6 +14,7 @@ def import_quickly(name: str) -> ModuleType:
     """While torch and Lightning load, the garbage collector takes seconds and frees nothing."""
     if "torch" in sys.modules or not gc.isenabled():  # a program of the user's own is running
         return importlib.import_module(name)
+    atexit.unregister(_prepare_exit)  # a command may import in two stages
     atexit.register(_prepare_exit)  # before the libraries' handlers, so it runs after them
     gc.disable()
     try:

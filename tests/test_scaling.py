@@ -8,6 +8,7 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from unittest import mock
 
 import psutil
 import pytest
@@ -15,6 +16,7 @@ import torch
 from lightning.pytorch import Callback
 
 from lit_optim.cli import main
+from lit_optim.models.gpt import GPT
 from lit_optim.runs.arguments import recipes
 from lit_optim.training.batches import named_tensors
 from tests.helpers import ROOT, TINY_PEPTIDE, on_two_ranks, small_flags
@@ -102,6 +104,32 @@ def test_a_sharded_run_sizes_its_batch_and_resumes():
     for resumed in on_two_ranks(fit, *flags, "--ckpt_path=last"):
         assert len(resumed["seen"]) == 2
         torch.testing.assert_close(resumed["weights"], whole["weights"], atol=2e-4, rtol=1e-3)
+
+
+def short_of_memory_on_one_rank(*flags):
+    step = GPT.training_step
+
+    def cramped(self, batch):
+        if self.global_rank and len(batch.targets) > 2:
+            raise torch.OutOfMemoryError
+        return step(self, batch)
+
+    with mock.patch.object(GPT, "training_step", cramped):
+        return fit(*flags)
+
+
+def test_sharded_trials_leave_no_rank_waiting():
+    finder = {
+        "class_path": "lit_optim.callbacks.BatchSizeFinder",
+        "init_args": {"max_batch_size": 8},
+    }
+    flags = [
+        "--config=sharded",
+        "--trainer.devices=2",
+        f"--trainer.callbacks+={json.dumps(finder)}",
+    ]
+    first, second = on_two_ranks(short_of_memory_on_one_rank, "gpt_quick", *flags)
+    torch.testing.assert_close(first["weights"], second["weights"], atol=0, rtol=0)
 
 
 def eagerly(*args):

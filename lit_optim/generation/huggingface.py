@@ -86,11 +86,7 @@ class Causal(Driver):
         )
         self.causal, self.checks_guesses = not model.config.is_encoder_decoder, True
         self.limit = getattr(model.config.get_text_config(), "max_position_embeddings", None)
-        # Token types can make a prompt bidirectional, and some rotations depend on its length.
-        rotation = str(getattr(model.config.get_text_config(), "rope_parameters", ""))
-        self.shares_prefixes = not (
-            "token_type_ids" in self.takes or "dynamic" in rotation or "longrope" in rotation
-        )
+        self.shares_prefixes = _reads_prompts_in_parts(model, self.takes)
         stops = model.generation_config.eos_token_id
         self.stop_tokens = [stops] if isinstance(stops, int) else list(stops or [])
         self.pad_token = model.generation_config.pad_token_id
@@ -107,7 +103,7 @@ class Causal(Driver):
         with contextlib.ExitStack() as stack:
             if ALL_ATTENTION_FUNCTIONS["sdpa"] is sdpa_attention_forward:  # not the user's own
                 ALL_ATTENTION_FUNCTIONS["sdpa"] = _attend_in_groups
-                stack.callback(ALL_ATTENTION_FUNCTIONS.__delitem__, "sdpa")
+                stack.callback(ALL_ATTENTION_FUNCTIONS._local_mapping.pop, "sdpa", None)
             yield
 
     def begin(self, cache: KVCache) -> None:
@@ -195,6 +191,20 @@ class EncoderDecoder(Causal):
         arguments |= {"encoder_outputs": encoded, "attention_mask": context["real"]}
         output = self.model(decoder_input_ids=tokens, decoder_attention_mask=mask, **arguments)
         return output.logits[:, -count:]
+
+
+def _reads_prompts_in_parts(model: Any, takes: set[str]) -> bool:
+    """As serving engines need it to, unless a prompt's end changes how its start is read."""
+    config = model.config.get_text_config()
+    bidirectional = (
+        "token_type_ids" in takes
+        or not getattr(config, "is_causal", True)
+        or getattr(config, "use_bidirectional_attention", False)
+    )
+    rotation = str(getattr(config, "rope_parameters", ""))
+    by_length = "dynamic" in rotation or "longrope" in rotation
+    serves = model._supports_attention_backend and "position_ids" in takes
+    return serves and not (bidirectional or by_length)
 
 
 def _inputs(tokens: Tensor) -> dict[str, Tensor]:

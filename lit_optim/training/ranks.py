@@ -19,7 +19,7 @@ from lightning.pytorch import Trainer
 COLLECTIVES = (
     "all_gather", "all_gather_into_tensor", "all_gather_object", "all_reduce", "all_to_all",
     "all_to_all_single", "barrier", "broadcast", "broadcast_object_list", "gather", "reduce",
-    "reduce_scatter", "reduce_scatter_tensor", "scatter",
+    "reduce_scatter", "reduce_scatter_tensor", "scatter", "_broadcast_coalesced",
 )  # fmt: skip
 # For `self.log` of a value that has been reduced already. Without them, Lightning warns.
 EQUAL_ON_ALL_RANKS: dict[str, Any] = {"sync_dist": True, "reduce_fx": "max"}

@@ -77,11 +77,14 @@ def test_a_common_start_is_read_once(embedded, device, monkeypatch):
     assert hf.modeling_utils.ALL_ATTENTION_FUNCTIONS["sdpa"].__name__ == "sdpa_attention_forward"
 
 
-def test_a_prompt_whose_length_changes_the_rotation_is_read_whole():
-    factors = {"short_factor": [1.0] * 4, "long_factor": [9.0] * 4, "rope_theta": 10.0}
-    rope = {"rope_type": "longrope", "original_max_position_embeddings": 42, **factors}
-    model, prompts = build("llama", rope_parameters=rope), [[5, 6] * 20 + [n] * 5 for n in range(8)]
-    run = functools.partial(generate, model, prompts, max_new_tokens=2, return_log_probs=True)
+FACTORS = {"short_factor": [1.0] * 4, "long_factor": [9.0] * 4, "rope_theta": 10.0}
+LONG_ROPE = {"rope_type": "longrope", "original_max_position_embeddings": 42, **FACTORS}
+
+
+@pytest.mark.parametrize("changes", [{"rope_parameters": LONG_ROPE}, {"is_causal": False}])
+def test_a_prompt_whose_end_changes_its_start_is_read_whole(changes):
+    model, prompts = build("llama", **changes), [[5, 6] * 20 + [n] * 5 for n in range(8)]
+    run = functools.partial(generate, model, prompts, max_new_tokens=1, return_log_probs=True)
     close(run(), run(use_cache=False))
 
 
