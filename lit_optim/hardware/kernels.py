@@ -14,8 +14,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 # Up to this many keys, or scores in all, plain matmuls beat the CPU's fused attention, whose
 # backward pass is slow.
-SHORT_ATTENTION_KEYS, FEW_ATTENTION_SCORES = 512, 2**25
-FEW_CAUSAL_SCORES = 2**23  # the fused kernel skips half of these
+SHORT_ATTENTION_KEYS, FEW_ATTENTION_SCORES = 512, 2**23
 MANY_HEADS = 128  # over all rows, from which that kernel's cost for each head outweighs its work
 FLOAT32_SOFTMAX_KEYS = range(16, 32)  # these fill a CPU's vector in float32, and not in bfloat16
 SMALLEST_COARSE_RATE = 0.01  # below it, rounding a rate to 16 bits would change it noticeably
@@ -40,8 +39,7 @@ def attend(
         return F.scaled_dot_product_attention(query, key, value, mask, is_causal=causal)
     if query.shape[2] == 1 and not (causal or query.requires_grad):
         return attend_from_one_token(query, key, value, mask)
-    few = FEW_CAUSAL_SCORES if causal else FEW_ATTENTION_SCORES
-    large = length > SHORT_ATTENTION_KEYS and query[..., 0].numel() * length > few
+    large = length > SHORT_ATTENTION_KEYS and query[..., 0].numel() * length > FEW_ATTENTION_SCORES
     if query.device.type != "cpu" or large:
         return F.scaled_dot_product_attention(
             query, key, value, mask, is_causal=causal, enable_gqa=bool(groups > 1)

@@ -12,7 +12,7 @@ from lit_optim.hardware.kernels import attend
 from lit_optim.nn.transformer import merge_heads, split_heads
 
 CPU_PIECE_BYTES = 1024
-LENGTH_MULTIPLE = 32  # each new size of a matrix product costs oneDNN a new kernel
+LENGTH_MULTIPLE = 64  # each new size of a matrix product costs oneDNN a new kernel
 
 
 class PostNormLayer(nn.TransformerEncoderLayer):
