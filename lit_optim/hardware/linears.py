@@ -6,6 +6,7 @@ For a few rows, torch's usual float32 kernel takes two to three times as long.
 import collections
 import contextlib
 import functools
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -19,6 +20,7 @@ from lit_optim.hardware.device import HOST, has_fast_bfloat16
 SMALLEST_PRODUCT = 100_000  # multiplications, below which oneDNN's cost per call is not repaid
 # So many calls save about as much as a copy into fresh memory costs.
 CALLS_WITH_ONE_ROW, CALLS_WITH_SEVERAL = 128, 4
+FEW_ROWS = 2  # for so many in float32, a call to oneDNN costs more than its layout saves
 GPT2_LINEAR = ("transformers.pytorch_utils", "Conv1D")  # it holds its weight transposed
 _packed: dict[tuple[Any, ...], Tensor] = {}
 _calls: collections.Counter[tuple[Any, ...]] = collections.Counter()
@@ -41,6 +43,7 @@ def packed_linears(model: nn.Module) -> Iterator[None]:
             layer.__class__ = kind
         _packed.clear()
         _calls.clear()
+        _strips.cache_clear()
 
 
 def _can_pack(layer: nn.Module) -> bool:
@@ -63,8 +66,15 @@ def _has_kernel(dtype: torch.dtype) -> bool:
 @functools.cache
 def _packing(kind: type[nn.Module]) -> type[nn.Module]:
     def forward(self: Any, input: Tensor) -> Tensor:
+        casting = torch.is_autocast_enabled("cpu")
+        if (
+            not (casting or torch.compiler.is_compiling())
+            and input.numel() <= FEW_ROWS * input.shape[-1]
+            and (strips := _strips(self))
+        ):
+            return _in_strips(input, *strips)
         weight, bias = self.weight if kind is nn.Linear else self.weight.T, self.bias
-        if torch.is_autocast_enabled("cpu"):
+        if casting:
             input = input.to(torch.get_autocast_dtype("cpu"))
             bias = None if bias is None else bias.to(input.dtype)
         if not torch.compiler.is_compiling():
@@ -76,6 +86,25 @@ def _packing(kind: type[nn.Module]) -> type[nn.Module]:
         return torch.ops.lit_optim.packed_linear(input, weight, bias)  # it cannot trace a packing
 
     return type(kind.__name__, (kind,), {"forward": forward})
+
+
+@functools.cache
+def _strips(layer: Any) -> tuple[Tensor, Tensor | None] | None:
+    """A view of the weight as `(strips, inputs, outputs of each)`, and the bias."""
+    weight, threads = layer.weight.detach(), torch.get_num_threads()
+    count = math.gcd(len(weight), 2 ** (threads.bit_length() + 1))
+    suits = isinstance(layer, nn.Linear) and weight.dtype == torch.float32 and count >= threads
+    if not suits or weight.numel() < SMALLEST_PRODUCT:
+        return None
+    return weight.unflatten(0, (count, -1)).mT, layer.bias
+
+
+def _in_strips(x: Tensor, strips: Tensor, bias: Tensor | None) -> Tensor:
+    """Threads share out a batch of products, where a single one may be left to one thread."""
+    count, inputs, outputs = strips.shape
+    product = torch.bmm(x.reshape(-1, inputs).expand(count, -1, -1), strips)
+    product = product.transpose(0, 1).reshape(*x.shape[:-1], count * outputs)
+    return product if bias is None else product.add_(bias)
 
 
 def _linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

@@ -246,12 +246,13 @@ def test_bad_input_is_named(prompts, options, message):
 
 @pytest.mark.parametrize("kind", ["decoder", "gpt2"])
 @pytest.mark.parametrize("autocast", [False, True])
-def test_packed_weights_give_the_same_and_do_not_go_stale(kind, autocast):
+@pytest.mark.parametrize("rows", [1, 2, 3])
+def test_packed_weights_give_the_same_and_do_not_go_stale(kind, autocast, rows):
     model = build(kind, **{"width" if kind == "decoder" else "n_embd": 256})
     for _ in range(2):
         with torch.autocast("cpu", enabled=autocast), torch.no_grad():
             result = generate(
-                model, [[3]] * 2, max_new_tokens=8, stop_tokens=[], return_log_probs=True
+                model, [[3]] * rows, max_new_tokens=8, stop_tokens=[], return_log_probs=True
             )
             output = model(nn.functional.pad(result.tokens[:, :-1], (1, 0), value=3))
         expected = getattr(output, "logits", output).float().log_softmax(-1).amax(-1)
