@@ -54,7 +54,7 @@ def _serve(loop, connection, seconds, folder):
 def take_turns(loops, rounds, seconds):
     """For each named loop: its seconds to the end of the warm-up, and its rate in each round."""
     spawn, pipes, startups = multiprocessing.get_context("spawn"), {}, {}
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:  # logs may grow
         for name, loop in loops.items():
             pipes[name], theirs = spawn.Pipe()
             spawn.Process(target=_serve, args=(loop, theirs, seconds, folder)).start()
