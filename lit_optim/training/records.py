@@ -131,5 +131,8 @@ def _parquet(file: Path, columns: Collection[str]) -> Iterator[Record]:
         raise InputError(f"{file} is not a Parquet file: {error}") from None
     wanted = [name for name in table.schema_arrow.names if name.strip().lower() in columns]
     batches = table.iter_batches(256, columns=wanted or None)
-    for number, row in enumerate((row for batch in batches for row in batch.to_pylist()), 1):
-        yield f"{file}, row {number}", row
+    try:
+        for number, row in enumerate((row for batch in batches for row in batch.to_pylist()), 1):
+            yield f"{file}, row {number}", row
+    except OSError as error:
+        raise InputError(f"{file} is damaged: {error}") from None

@@ -65,6 +65,14 @@ def test_a_single_column_keeps_its_commas():
     assert [*corpus.documents(written("a.tsv", "Text\na, b\n"), "text")] == [(True, "a, b")]
 
 
+def test_a_damaged_parquet_page_names_its_file():
+    file = Path("a.parquet")
+    pyarrow.parquet.write_table(pyarrow.table({"prompt": ["a"], "answer": ["b"]}), file)
+    file.write_bytes(file.read_bytes()[:6] + b"\xff" * 30 + file.read_bytes()[36:])
+    with pytest.raises(InputError, match=r"a\.parquet is damaged"):
+        chats([file])
+
+
 def test_parquet_and_messages():
     messages = [
         {"role": role, "content": role[0]} for role in ("system", "User", "assistant", "user")
