@@ -167,6 +167,7 @@ def test_a_torchrun_job_on_two_nodes_survives_a_killed_worker():
     environment = os.environ | {
         "OMP_NUM_THREADS": "1",
         "GLOO_SOCKET_IFNAME": "lo",
+        "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1",  # as in docs/scaling.md
         "PYTHONPATH": str(ROOT),
     }
     with Path("log").open("w") as log:
